@@ -1,0 +1,9 @@
+"""Turnout trains GPT-style language models from YAML recipes. Every systems choice in a recipe is a plugin.
+
+Importing this package does not import torch. What a plugin's components need is in `turnout.api`.
+"""
+
+from turnout.errors import RunError, UserError
+from turnout.plugins.hooks import Component, hookimpl
+
+__all__ = ["Component", "RunError", "UserError", "hookimpl"]

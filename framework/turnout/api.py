@@ -1,0 +1,98 @@
+"""What a plugin may use. The built-ins import nothing else from the core.
+
+This module imports torch, so a plugin's hooks should need only `turnout.hookimpl` and `turnout.Component`.
+"""
+
+from turnout.contracts.attention import Attention, AttentionBackend, unpack
+from turnout.contracts.block import STANDARD_LAYOUT, BlockBuilder, Split
+from turnout.contracts.logger import Logger, LoggerBuilder, RunInfo
+from turnout.contracts.loss import Head, Loss, LossBuilder
+from turnout.contracts.mesh import Layout, Mesh, MeshBuilder, Objective, ShardedModel, Weight
+from turnout.contracts.mixin import Mixin, MixinBuilder
+from turnout.contracts.optimizer import Optimizer, OptimizerBuilder
+from turnout.contracts.partitioner import Partitioner, PartitionerBuilder, Sampling
+from turnout.contracts.precision import DTYPE_NAMES, DTYPES, DtypeName, Precision, PrecisionPolicy
+from turnout.contracts.schedule import Schedule
+from turnout.errors import RunError, UserError
+from turnout.hardware import Device, World
+from turnout.locations import cache_folder, shipped
+from turnout.model.attention import TorchAttention
+from turnout.model.batch import IGNORE, Batch, Context, Mask
+from turnout.model.gpt import GPT
+from turnout.model.layers import (
+    Dropout,
+    Embedding,
+    Linear,
+    Norm,
+    Normal,
+    dropout_mask,
+    rotary_angles,
+    rotate,
+    widen,
+)
+from turnout.model.local import LocalModel
+from turnout.model.random import fold, named_key
+from turnout.model.shape import ModelShape
+from turnout.plugins.options import Auto, Options, RecipePath
+
+__all__ = [
+    "DTYPES",
+    "DTYPE_NAMES",
+    "GPT",
+    "IGNORE",
+    "STANDARD_LAYOUT",
+    "Attention",
+    "AttentionBackend",
+    "Auto",
+    "Batch",
+    "BlockBuilder",
+    "Context",
+    "Device",
+    "Dropout",
+    "DtypeName",
+    "Embedding",
+    "Head",
+    "Layout",
+    "Linear",
+    "LocalModel",
+    "Logger",
+    "LoggerBuilder",
+    "Loss",
+    "LossBuilder",
+    "Mask",
+    "Mesh",
+    "MeshBuilder",
+    "Mixin",
+    "MixinBuilder",
+    "ModelShape",
+    "Norm",
+    "Normal",
+    "Objective",
+    "Optimizer",
+    "OptimizerBuilder",
+    "Options",
+    "Partitioner",
+    "PartitionerBuilder",
+    "Precision",
+    "PrecisionPolicy",
+    "RecipePath",
+    "RunError",
+    "RunInfo",
+    "Sampling",
+    "Schedule",
+    "ShardedModel",
+    "Split",
+    "TorchAttention",
+    "UserError",
+    "Weight",
+    "World",
+    "cache_folder",
+    "dropout_mask",
+    "fold",
+    "named_key",
+    "rotary_angles",
+    "rotate",
+    "shipped",
+    "unpack",
+    "widen",
+]

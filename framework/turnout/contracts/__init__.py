@@ -1,0 +1,1 @@
+"""One module for each kind of plugin: what it gets, and what it must give."""

@@ -1,0 +1,77 @@
+"""A block gets the model's shape, its layer and an attention function. It knows nothing about meshes."""
+
+from abc import abstractmethod
+from dataclasses import dataclass, field
+from typing import ClassVar, Self
+
+from torch import nn
+
+from turnout.contracts.attention import Attention, AttentionBackend
+from turnout.contracts.precision import Precision
+from turnout.hardware import Device
+from turnout.model.attention import TorchAttention
+from turnout.model.layers import Dropout, Embedding, Norm
+from turnout.model.shape import ModelShape
+from turnout.plugins.options import Options
+
+STANDARD_LAYOUT = "standard"
+"""The parameter names and meaning of the built-in blocks, which import and export understand."""
+
+
+@dataclass(frozen=True)
+class Split:
+    """How a block divides among tensor-parallel ranks, as data.
+
+    Between its branches a block sees a part of the sequence. Inside a branch it sees all of the sequence
+    and a part of the features, so it must take head counts and widths from its tensors.
+    """
+
+    branches: tuple[str, ...]
+    """Submodules that map their first argument, (batch, length, d_model), to a partial sum of that shape."""
+    axes: dict[str, int]
+    """The axis along which each divided parameter is cut. All other parameters are replicated."""
+    units: dict[str, int] = field(default_factory=dict)
+    """The counts that the number of ranks must divide, by the recipe key that sets them."""
+
+
+class BlockBuilder(Options):
+    """The contract of the `block` kind. Only `build` is required."""
+
+    layout: ClassVar[str | None] = None
+    """Blocks that name the same layout have the same parameters, and continue each other's runs."""
+
+    @abstractmethod
+    def build(self, shape: ModelShape, layer: int, attention: Attention) -> nn.Module:
+        """A module that maps `(x, context)` to a new `x` of the same (batch, rows, d_model) shape and dtype."""
+
+    def resolve(self, device: Device, precision: Precision) -> Self:
+        """These options with each `auto` decided. The methods below are called on the result."""
+        return self
+
+    def kernels_in_use(self) -> dict[str, str]:
+        """What runs each fused operation, and why where that is not obvious, for the run's header and record."""
+        return {}
+
+    def prefers_compile(self, device: Device) -> bool:
+        """Whether compiling each block pays, which decides `train.compile: auto`."""
+        return device.type == "cuda"
+
+    def attention_backend(self) -> AttentionBackend:
+        """The back end of the attention function that `build` gets."""
+        return TorchAttention()
+
+    def split(self, shape: ModelShape) -> Split | None:
+        """How the block divides under tensor parallelism, if it can."""
+        return None
+
+    def embedding(self, rows: int, shape: ModelShape) -> Embedding:
+        """The model's token or position table. This and the next two let kernels serve the shell as well."""
+        return Embedding(rows, shape)
+
+    def dropout(self, rate: float, site: int) -> Dropout:
+        """The dropout on the embedding, at site 0. Layer `n` has sites `2n + 1` and `2n + 2`."""
+        return Dropout(rate, site)
+
+    def norm(self, shape: ModelShape) -> Norm:
+        """The norm after the last block."""
+        return Norm(shape)

@@ -1,0 +1,52 @@
+"""A loss gets the last hidden states and the output projection, so it may avoid holding the logits."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol, Self
+
+from torch import Tensor
+
+from turnout.contracts.precision import Precision
+from turnout.hardware import Device
+from turnout.plugins.options import Options
+
+
+@dataclass(frozen=True)
+class Head:
+    """The output projection, or one rank's rows of it."""
+
+    weight: Tensor
+    """(rows, d_model), in the compute dtype. Rows from `size` on are padding, and take no part in the softmax."""
+    size: int
+    first_id: int = 0
+    """The token id of row 0."""
+    merge: Callable[[Tensor], Tensor] | None = None
+    """Where other ranks hold the other rows: from each token's logsumexp over these rows, (tokens,) in fp32,
+    to its logsumexp over all. It is differentiable, and all those ranks must call it alike."""
+
+
+class Loss(Protocol):
+    def __call__(self, hidden: Tensor, head: Head, labels: Tensor, grad: Tensor | None) -> Tensor:
+        """The fp32 sum of the losses of those tokens whose label is a row of `head`.
+
+        `hidden` is (tokens, d_model) in the compute dtype, and `labels` is (tokens,), with `IGNORE` for none.
+        `grad` is the 0-dim fp32 gradient that the sum is expected to get, or None when it will get none. A loss
+        that forms its gradients early must scale them by it from the start, or they underflow in fp16.
+        """
+
+
+class LossBuilder(Options):
+    """The contract of the `loss` kind."""
+
+    @abstractmethod
+    def build(self) -> Loss:
+        """The loss function."""
+
+    def resolve(self, device: Device, precision: Precision) -> Self:
+        """These options with each `auto` decided. The other methods are called on the result."""
+        return self
+
+    def kernels_in_use(self) -> dict[str, str]:
+        """What runs each fused operation, for the run's header and record."""
+        return {}

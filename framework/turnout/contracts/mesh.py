@@ -1,0 +1,132 @@
+"""A mesh builder gets the world, and gives the meshes and how to apply them. It knows no block class."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from turnout.contracts.attention import AttentionBackend
+from turnout.contracts.block import Split
+from turnout.contracts.mixin import Mixin
+from turnout.contracts.precision import Precision
+from turnout.hardware import Device, World
+from turnout.model.batch import Batch
+from turnout.model.shape import ModelShape
+from turnout.plugins.options import Options
+
+if TYPE_CHECKING:
+    from turnout.model.gpt import GPT
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The arithmetic of a mesh."""
+
+    axes: dict[str, int]
+    """The size of each axis, outermost first, under the name of the option that sets it."""
+    data: World
+    """The data ranks, and the one whose samples this rank works on. Hosts that share samples are one node."""
+    parameter_shards: int = 1
+    """Into how many parts each layer's stored weights are divided for storage, and gathered for use."""
+    sequence_shards: int = 1
+    """Into how many parts the tokens of a sample are divided throughout the model."""
+    feature_shards: int = 1
+    """Into how many parts each block's `Split`, and the vocabulary, are divided."""
+    stages: int = 1
+    """Over how many ranks the layers are divided."""
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """One rank's box of a stored fp32 parameter: all that initialization, optimizers and checkpoints see."""
+
+    name: str
+    shape: tuple[int, ...]
+    """Of the whole parameter."""
+    values: Tensor
+    """The box, as a plain tensor that shares the stored weights' memory. It may be empty."""
+    offset: tuple[int, ...]
+    """Where the box starts in the whole parameter."""
+    owned: bool = True
+    """Of the ranks that hold the same box, exactly one owns it: that one counts it and saves it."""
+
+    def part(self, whole: Tensor) -> Tensor:
+        """This rank's box of a tensor that has the whole parameter's shape."""
+        return whole[tuple(slice(a, a + n) for a, n in zip(self.offset, self.values.shape, strict=True))]
+
+    def gather(self, box: Tensor) -> Tensor:
+        """The whole tensor from each rank's box of it. All ranks that hold this weight must call it."""
+        return box
+
+
+@dataclass(frozen=True)
+class Objective:
+    """How a sum of token losses becomes the value to differentiate."""
+
+    mixin: Mixin
+    tokens: Tensor
+    """The real tokens of the global batch, as a 0-dim fp32 tensor."""
+
+    def __call__(self, loss_sum: Tensor) -> Tensor:
+        return self.mixin.pre_backward(loss_sum / self.tokens)
+
+    @property
+    def grad(self) -> Tensor:
+        """The gradient that a loss sum will get, for `GPT.forward`."""
+        return self.mixin.get_grad_div_scale() / self.tokens
+
+
+class ShardedModel(ABC):
+    """A model laid out on a mesh.
+
+    It is given this data rank's micro-batches whole, on the device, and splits them as it needs. Every rank
+    gets as many, of the same sizes. A loss that it returns is this rank's share, a detached 0-dim fp32 tensor:
+    the shares of all ranks in the world add up to the sum over all tokens.
+    """
+
+    weights: Sequence[Weight]
+    """Others write to these between calls, and each call uses what they then hold."""
+
+    @abstractmethod
+    def forward_backward(self, batches: Sequence[Batch], objective: Objective) -> tuple[Tensor, list[Tensor]]:
+        """The loss share, and for each weight its box of the fp32 gradient, summed over the global batch.
+
+        The gradients are the caller's to change, and are not kept.
+        """
+
+    @abstractmethod
+    def forward(self, batches: Sequence[Batch]) -> Tensor:
+        """The loss share alone, without autograd."""
+
+
+class Mesh(ABC):
+    """A layout on live processes. Assembly calls these methods in this order."""
+
+    layout: Layout
+
+    def wrap_attention(self, backend: AttentionBackend) -> AttentionBackend:
+        """The back end that blocks get, which reaches the keys and values that other ranks hold."""
+        return backend
+
+    def split(self, model: GPT, split: Split | None) -> None:
+        """Divide the model's features, in place, while its parameters are on the meta device."""
+
+    @abstractmethod
+    def shard(self, model: GPT) -> ShardedModel:
+        """Give this rank's parameters memory, left uninitialized, under `model.precision`."""
+
+
+class MeshBuilder(Options):
+    """The contract of the `mesh` kind."""
+
+    @abstractmethod
+    def layout(self, world: World, shape: ModelShape, split: Split | None) -> Layout:
+        """Pure arithmetic, for any cluster. Raises `UserError` for a layout that cannot work."""
+
+    @abstractmethod
+    def build(self, layout: Layout, device: Device, precision: Precision) -> Mesh:
+        """The mesh. With more than one rank, the default process group is already up."""

@@ -1,0 +1,37 @@
+"""An optimizer gets each rank's boxes of the weights as plain tensors, so it works on every mesh."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from pydantic import NonNegativeFloat
+from torch import Tensor
+
+from turnout.contracts.mesh import Weight
+from turnout.contracts.precision import Precision
+from turnout.plugins.options import Options
+
+
+class Optimizer(ABC):
+    state: dict[str, dict[str, Tensor]]
+    """Named tensors for each weight, by its name. Each is 0-dim or has the shape of the weight's box.
+
+    They exist from the start: checkpoints save them, and load into them in place.
+    """
+
+    @abstractmethod
+    def step(self, grads: Sequence[Tensor], lr: float, divisor: Tensor, skip: Tensor) -> None:
+        """Update the weights with `grads / divisor`, which unscales and clips them at once.
+
+        If `skip` is true, change nothing. Both are 0-dim tensors on the device, and alike on every rank.
+        """
+
+
+class OptimizerBuilder(Options):
+    """The contract of the `optimizer` kind."""
+
+    lr: NonNegativeFloat = 3e-4
+    """The peak learning rate, which the schedule scales."""
+
+    @abstractmethod
+    def build(self, weights: Sequence[Weight], precision: Precision) -> Optimizer:
+        """An optimizer for these weights. Those of the blocks have names that start with `blocks.`."""

@@ -1,0 +1,1 @@
+"""From files to batches: tokenizers, prepared corpora, mixing and loading."""

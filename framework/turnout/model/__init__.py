@@ -1,0 +1,1 @@
+"""The GPT shell, and the plain PyTorch layers that define its mathematics."""

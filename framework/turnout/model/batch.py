@@ -1,0 +1,94 @@
+"""What a model is given: a batch, and the context in which each block sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+IGNORE = -100
+"""The label of a token that has no loss."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Samples with their labels already shifted. Every tensor is int64, contiguous, and a row per sample."""
+
+    tokens: Tensor
+    """(batch, length)"""
+    labels: Tensor
+    """(batch, length): the next token, or `IGNORE`."""
+    positions: Tensor
+    """(batch, length): each token's index in its whole sample."""
+    starts: Tensor | None = None
+    """(batch, length): the position at which each token's document starts, if attention stops there."""
+    keys: Tensor | None = None
+    """(batch,): each sample's dropout key. Without keys there is no dropout."""
+
+    @classmethod
+    def from_windows(cls, windows: Tensor, starts: Tensor | None = None, keys: Tensor | None = None) -> Batch:
+        """A batch from (batch, length + 1) consecutive tokens. A short row is padded with `IGNORE`."""
+        tokens, labels = windows[:, :-1].clamp(min=0).contiguous(), windows[:, 1:].contiguous()
+        positions = torch.arange(tokens.shape[1], device=tokens.device).repeat(len(tokens), 1)
+        return cls(tokens, labels, positions, starts, keys)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Batch:
+        """The batch with `function` applied to each of its tensors."""
+        return Batch(**{name: function(value) for name, value in vars(self).items() if value is not None})
+
+    def split(self, most: int) -> list[Batch]:
+        """The fewest micro-batches of at most `most` samples, as even as they can be."""
+        count = -(-len(self) // most)
+        parts = {name: value.tensor_split(count) for name, value in vars(self).items() if value is not None}
+        return [Batch(**{name: part[index] for name, part in parts.items()}) for index in range(count)]
+
+
+@dataclass(frozen=True)
+class Mask:
+    """Which keys each query sees: query `i` of row `b` sees key `j` if `starts[b, i] <= j <= offset + i`.
+
+    The bounds may lie outside the keys at hand, and a query may see none. This one description covers
+    causality, documents, a piece of a sequence under context parallelism, and cached generation.
+    """
+
+    offset: int = 0
+    starts: Tensor | None = None
+    """(batch, queries) int64, never falling along a row. None means that every query sees from key 0."""
+
+    def dense(self, queries: int, keys: int, device: torch.device) -> Tensor:
+        """The mask written out, as (batch or 1, queries, keys) booleans."""
+        index = torch.arange(keys, device=device)
+        seen = index <= torch.arange(self.offset, self.offset + queries, device=device)[None, :, None]
+        return seen if self.starts is None else seen & (index >= self.starts[..., None])
+
+
+class Cache(Protocol):
+    """The keys and values of the tokens that generation has already seen."""
+
+    def extend(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Append (batch, new, heads, head_dim) keys and values, and return all of the layer's."""
+
+
+@dataclass(frozen=True)
+class Context:
+    """All that varies from batch to batch. Blocks read it here and never keep it as module state."""
+
+    positions: Tensor
+    """(batch, length): the position of each token that attention sees, for rotary angles."""
+    stream_positions: Tensor
+    """(batch, rows): the position of each row of the residual stream, for dropout.
+
+    These are `positions`, or this rank's part of them where the stream is split between the branches.
+    """
+    mask: Mask
+    dtype: torch.dtype
+    """The dtype of matrix products. Autocast is set to it, so plain PyTorch code need not look."""
+    keys: Tensor | None = None
+    """(batch,): dropout keys, or None for no dropout."""
+    cache: Cache | None = None

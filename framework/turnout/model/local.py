@@ -1,0 +1,66 @@
+"""A whole model in one process, under the same precision rules as a sharded one."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from turnout.contracts.mesh import Objective, ShardedModel, Weight
+from turnout.model.batch import Batch
+from turnout.model.gpt import GPT
+
+
+class LocalModel(ShardedModel):
+    """Keeps fp32 weights beside the model, whose parameters are working copies in the policy's dtype.
+
+    This is what FSDP does on one rank, without its cost per layer and per step.
+    """
+
+    def __init__(self, model: GPT, device: torch.device) -> None:
+        self.model, self._device = model, device
+        self.weights = [
+            Weight(name, tuple(meta.shape), torch.empty(meta.shape, device=device), (0,) * meta.ndim)
+            for name, meta in model.named_parameters()
+        ]
+        self._parameters = [nn.Parameter(w.values.to(model.precision.parameter)) for w in self.weights]
+        replacements = dict(zip(model.parameters(), self._parameters, strict=True))
+        for module in model.modules():
+            for name, meta in list(module.named_parameters(recurse=False)):
+                setattr(module, name, replacements[meta].requires_grad_(meta.requires_grad))
+
+    def forward_backward(self, batches: Sequence[Batch], objective: Objective) -> tuple[Tensor, list[Tensor]]:
+        self.refresh()
+        self.model.train()
+        total = torch.zeros((), device=self._device)
+        grads: list[Tensor] = []
+        for batch in batches:
+            loss = self.model(batch, objective.grad)
+            objective(loss).backward()
+            total += loss.detach()
+            self._collect(grads)
+        return total, grads
+
+    @torch.no_grad()
+    def forward(self, batches: Sequence[Batch]) -> Tensor:
+        self.refresh()
+        self.model.eval()
+        return sum((self.model(batch) for batch in batches), torch.zeros((), device=self._device))
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        """Bring the working copies up to date. In fp32 they are the weights themselves."""
+        if self.model.precision.parameter != torch.float32:
+            torch._foreach_copy_(list(self._parameters), [weight.values for weight in self.weights])
+
+    def _collect(self, totals: list[Tensor]) -> None:
+        """Move a micro-batch's gradients into fp32 totals, through the dtype that a reduction would have."""
+        reduction, first = self.model.precision.reduction, not totals
+        for index, parameter in enumerate(self._parameters):
+            grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            parameter.grad = None
+            if reduction != torch.float32:
+                grad = grad.to(reduction)
+            if first:
+                totals.append(grad.float())
+            else:
+                totals[index] += grad

@@ -1,0 +1,65 @@
+"""The base of everything that a recipe can set."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationInfo, field_validator
+
+Auto = Literal["auto"]
+
+
+class Options(BaseModel):
+    """Typed, immutable settings. A field's docstring is its description in help, docs and the schema."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False, defer_build=True
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_typed_by_people(cls, value: Any, info: ValidationInfo) -> Any:
+        """Let a fixed choice ignore case, and keep `true` from passing for the number 1."""
+        annotation = cls.model_fields[str(info.field_name)].annotation
+        types = _alternatives(annotation)
+        if isinstance(value, bool) and bool not in types and (int in types or float in types):
+            raise ValueError("expected a number, not true or false")
+        if isinstance(value, str) and value.lower() in types:
+            return value.lower()
+        return value
+
+
+def _alternatives(annotation: Any) -> list[Any]:
+    """The types and literal values that a possibly nested union admits."""
+    arguments = get_args(annotation)
+    if get_origin(annotation) is Annotated:
+        arguments = arguments[:1]
+    return [leaf for argument in arguments for leaf in _alternatives(argument)] or [annotation]
+
+
+class Text(str):
+    """A string from a recipe, which remembers the folder that a path in it would be relative to."""
+
+    folder: Path
+
+
+def locate(value: str | Path) -> Path:
+    """The absolute path that a recipe's value names."""
+    folder = value.folder if isinstance(value, Text) else Path()
+    return (folder / Path(value).expanduser()).resolve()
+
+
+def _path(value: Any) -> Any:
+    if value == "":
+        raise ValueError("expected a path, not an empty string")
+    return locate(value) if isinstance(value, str | Path) else value
+
+
+def _path_or_name(value: Any) -> Any:
+    return str(locate(value)) if value and isinstance(value, str | Path) and locate(value).exists() else value
+
+
+RecipePath = Annotated[Path, BeforeValidator(_path)]
+"""A path relative to the file that gives it, or to the working folder when an override does."""
+
+PathOrName = Annotated[str, BeforeValidator(_path_or_name)]
+"""An absolute path if the value names something on disk, and otherwise the name as it was typed."""

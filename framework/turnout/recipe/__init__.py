@@ -1,0 +1,1 @@
+"""Recipes: YAML files and overrides, merged, validated and bound to components."""

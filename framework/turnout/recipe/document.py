@@ -1,0 +1,148 @@
+"""YAML read into a tree whose every value remembers where it was written."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from turnout.errors import UserError
+from turnout.plugins.options import Text
+
+MAX_BYTES = 256 * 1024
+MAX_VALUES = 20_000
+"""After aliases are expanded."""
+MAX_DEPTH = 32
+
+_NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+_CONSTANTS = {"true": True, "false": False, "null": None, "~": None, "": None}
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a value was written: `file:line`, or the override."""
+
+    label: str
+    folder: Path
+
+
+@dataclass(frozen=True)
+class Node:
+    """A mapping, a list, or a scalar as it was typed."""
+
+    content: dict[str, Node] | list[Node] | str
+    origin: Origin
+    literal: bool = False
+    """A scalar that is text whatever it looks like, because it was quoted."""
+    written_for: str | None = None
+    """For an inherited option of a component that has since been replaced, that component's name."""
+
+    def plain(self) -> Any:
+        """The value as Python objects. Scalars follow YAML 1.2: `1e-4` is a number, and `no` is not a boolean."""
+        if isinstance(self.content, dict):
+            return {key: node.plain() for key, node in self.content.items()}
+        if isinstance(self.content, list):
+            return [node.plain() for node in self.content]
+        if not self.literal and self.content.lower() in _CONSTANTS:
+            return _CONSTANTS[self.content.lower()]
+        if not self.literal and len(self.content) < 100 and _NUMBER.fullmatch(self.content):
+            return float(self.content) if re.search("[.eE]", self.content) else int(self.content)
+        text = Text(self.content)
+        text.folder = self.origin.folder
+        return text
+
+    def error(self, path: str, message: str) -> UserError:
+        return UserError(
+            f"{self.origin.label}: {path}: {message}" if path else f"{self.origin.label}: {message}"
+        )
+
+
+def read_file(path: Path) -> Node:
+    """A recipe file's top-level mapping."""
+    try:
+        with path.open("rb") as file:
+            source = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UserError(f"Cannot read the recipe {path}: {error.strerror}.") from error
+    if len(source) > MAX_BYTES:
+        raise UserError(
+            f"{path} is over {MAX_BYTES // 1024} KiB, the limit for a recipe. Is it the right file?"
+        )
+    node = _parse(source, Origin(str(path), path.absolute().parent), numbered=True)
+    if node.content == "":
+        return Node({}, node.origin)
+    if not isinstance(node.content, dict):
+        raise node.error("", "a recipe is a mapping, with lines such as 'seed: 17'.")
+    return node
+
+
+def read_override(override: str) -> Node:
+    """`a.b=value` as the mapping `{a: {b: value}}`."""
+    origin = Origin(f"override '{override[:80]}'", Path.cwd())
+    path, equals, value = override.partition("=")
+    keys, value = [key.strip() for key in path.split(".")], value.strip()
+    if not equals or not all(keys):
+        raise UserError(f"{origin.label}: write it as dotted.key=value, such as train.steps=100.")
+    if len(override) > MAX_BYTES or len(keys) > MAX_DEPTH:
+        raise UserError(
+            f"{origin.label}: longer than {MAX_BYTES // 1024} KiB or deeper than {MAX_DEPTH} keys."
+        )
+    # Anything else is one scalar, so a '#' or a ': ' in a path needs no second pair of quotes.
+    node = (
+        _parse(value, origin, numbered=False)
+        if value.startswith(("[", "{", '"', "'"))
+        else Node(value, origin)
+    )
+    for key in reversed(keys):
+        node = Node({key: node}, origin)
+    return node
+
+
+def _parse(source: bytes | str, origin: Origin, *, numbered: bool) -> Node:
+    def at(mark: Any) -> Origin:
+        return Origin(f"{origin.label}:{mark.line + 1}", origin.folder) if numbered and mark else origin
+
+    def convert(node: yaml.Node, where: Origin, path: tuple[str, ...]) -> Node:
+        if next(seen) > MAX_VALUES or len(path) > MAX_DEPTH:
+            raise RecursionError
+        if not node.tag.startswith("tag:yaml.org,2002:") or "python/" in node.tag:
+            raise UserError(f"{where.label}: {'.'.join(path)}: recipes have no YAML tags such as {node.tag}.")
+        if isinstance(node, yaml.ScalarNode):
+            return Node(node.value, where, literal=bool(node.style))
+        if isinstance(node, yaml.SequenceNode):
+            return Node(
+                [convert(v, at(v.start_mark), (*path, str(i))) for i, v in enumerate(node.value)], where
+            )
+        entries: dict[str, Node] = {}
+        for key, value in node.value:
+            here = at(key.start_mark)
+            if not isinstance(key, yaml.ScalarNode):
+                raise UserError(f"{here.label}: a key must be a word.")
+            if key.value in entries:
+                first = entries[key.value].origin.label
+                raise UserError(
+                    f"{here.label}: {'.'.join((*path, key.value))}: duplicate key, first set at {first}."
+                )
+            entries[key.value] = convert(value, here, (*path, key.value))
+        return Node(entries, where)
+
+    seen = count()
+    try:
+        root = yaml.compose(source, yaml.SafeLoader)
+        return Node("", origin) if root is None else convert(root, at(root.start_mark), ())
+    except yaml.MarkedYAMLError as error:
+        problem = ", ".join(filter(None, [error.context, error.problem]))
+        remedy = " Indent with spaces, not tabs." if "'\\t'" in problem else ""
+        raise UserError(f"{at(error.problem_mark).label}: not valid YAML: {problem}.{remedy}") from error
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
+        raise UserError(
+            f"{origin.label}: not text ({str(error).splitlines()[0]}). Save it as UTF-8."
+        ) from error
+    except RecursionError:
+        raise UserError(
+            f"{origin.label}: a recipe may have {MAX_VALUES:,} values, nested {MAX_DEPTH} deep, counting aliases."
+        ) from None

@@ -1,0 +1,136 @@
+"""A loaded recipe: validated settings, and a component with its options for each kind."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from turnout.contracts.block import BlockBuilder
+from turnout.contracts.logger import LoggerBuilder
+from turnout.contracts.loss import LossBuilder
+from turnout.contracts.mesh import MeshBuilder
+from turnout.contracts.mixin import MixinBuilder
+from turnout.contracts.optimizer import OptimizerBuilder
+from turnout.contracts.partitioner import PartitionerBuilder
+from turnout.contracts.precision import PrecisionPolicy
+from turnout.contracts.schedule import Schedule
+from turnout.errors import UserError
+from turnout.plugins.options import Options, locate
+from turnout.plugins.registry import Offer, Registry
+from turnout.recipe.document import Node, Origin
+from turnout.recipe.layers import as_component, as_list, find_recipe, merged
+from turnout.recipe.settings import Settings
+from turnout.recipe.validation import key_paths, validate
+
+Chosen = TypeVar("Chosen", bound=Options, covariant=True)
+
+SINGLE_KINDS = ("precision", "block", "mesh", "partitioner", "loss", "optimizer", "schedule")
+"""The kinds of which a recipe names exactly one. A mixin may be `auto`, loggers are a list, and data names sources."""
+RECORD = "resolved"
+"""The key under which a run's `recipe.yaml` records what was found. It sets nothing."""
+
+
+@dataclass(frozen=True)
+class Choice(Generic[Chosen]):
+    """A component, with the options that the recipe gives it."""
+
+    offer: Offer
+    options: Chosen
+
+    @property
+    def name(self) -> str:
+        return self.offer.component.name
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"name": self.offer.qualified_name, **self.options.model_dump(mode="json")}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Everything that a launch was asked for."""
+
+    settings: Settings
+    precision: Choice[PrecisionPolicy]
+    block: Choice[BlockBuilder]
+    mesh: Choice[MeshBuilder]
+    partitioner: Choice[PartitionerBuilder]
+    loss: Choice[LossBuilder]
+    optimizer: Choice[OptimizerBuilder]
+    schedule: Choice[Schedule]
+    loggers: tuple[Choice[LoggerBuilder], ...]
+    plugins: tuple[str, ...]
+    registry: Registry
+    tree: Node
+    """The merged layers, which know where each key was written."""
+
+    def mixin(self, auto: str) -> Choice[MixinBuilder]:
+        """The mixin, given the name that `auto` stands for."""
+        entries = as_component(self._find("mixin"))
+        if str(entries["name"].content).lower() == "auto":
+            entries["name"] = replace(entries["name"], content=auto)
+        return choose("mixin", replace(self._find("mixin"), content=entries), self.registry)
+
+    def error(self, path: str, message: str) -> UserError:
+        """An error about a dotted key, which says where the key, or else its section, was written."""
+        return self._find(path).error(path, message)
+
+    def _find(self, path: str) -> Node:
+        node = self.tree
+        for key in path.split("."):
+            if isinstance(node.content, dict) and key in node.content:
+                node = node.content[key]
+        return node
+
+
+def load_recipe(reference: str | Path, overrides: Sequence[str] = ()) -> Recipe:
+    """Read a recipe file or a built-in recipe, apply `dotted.key=value` overrides, and validate it all."""
+    path = find_recipe(reference)
+    tree = replace(merged(path, overrides), origin=Origin(str(reference), Path.cwd()))
+    assert isinstance(tree.content, dict)
+    entries = {"run_dir": Node(f"runs/{path.stem}", tree.origin), **tree.content}
+    plugins, registry = _load_plugins(entries.pop("plugins"))
+    choices = {kind: choose(kind, entries.pop(kind), registry) for kind in SINGLE_KINDS}
+    loggers = tuple(choose("logger", node, registry) for node in as_list(entries.pop("logger")))
+    known = [*SINGLE_KINDS, "mixin", "logger", "plugins", "extends"]
+    known += [key for kind, choice in choices.items() for key in key_paths(type(choice.options), f"{kind}.")]
+    sections = {key: node for key, node in entries.items() if key not in ("mixin", RECORD)}
+    settings = validate(Settings, replace(tree, content=sections), known=known)
+    return Recipe(settings, **choices, loggers=loggers, plugins=plugins, registry=registry, tree=tree)
+
+
+def choose(kind: str, node: Node, registry: Registry) -> Choice[Any]:
+    """The component that a node names, with its options validated."""
+    entries = as_component(node)
+    name = entries.pop("name", None)
+    if name is None or not isinstance(name.content, str):
+        raise node.error(kind, "write a component's name, or {name: ..., option: ...}.")
+    try:
+        offer = registry.find(kind, name.content)
+        model = offer.load()
+    except UserError as error:
+        raise name.error(kind, str(error)) from error
+    options = {
+        key: option
+        for key, option in entries.items()
+        if key in model.model_fields or option.written_for is None or offer.answers_to(option.written_for)
+    }
+    return Choice(offer, validate(model, replace(node, content=options), kind, list(key_paths(Settings))))
+
+
+def _load_plugins(node: Node) -> tuple[tuple[str, ...], Registry]:
+    references: list[str] = []
+    registry = Registry.installed()
+    for item in as_list(node):
+        value = item.plain()
+        if not isinstance(value, str):
+            raise item.error("plugins", "list Python files or module names.")
+        try:
+            reference = str(locate(value)) if value.endswith(".py") else str(value)
+            if reference not in references:
+                registry = registry.with_module(reference)
+                references.append(reference)
+        except (UserError, ValueError) as error:
+            raise item.error("plugins", str(error)) from error
+    return tuple(references), registry

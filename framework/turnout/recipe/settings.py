@@ -1,0 +1,112 @@
+"""The keys of a recipe that belong to the core. Each component declares its own."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveFloat
+
+from turnout.data.settings import DataSettings
+from turnout.model.shape import MlpKind, NormKind, PositionKind
+from turnout.plugins.options import Auto, Options, PathOrName, RecipePath
+
+# The limits lie well above any real model, and refuse a slip of the finger before it costs memory.
+Count = Annotated[int, Field(gt=0, le=4096)]
+Width = Annotated[int, Field(gt=0, le=2**20)]
+Length = Annotated[int, Field(gt=0, le=2**24)]
+Steps = Annotated[int, Field(gt=0, le=10**10)]
+Interval = Annotated[int, Field(ge=0, le=10**10)]
+
+
+class ModelSettings(Options):
+    """The architecture. The defaults are GPT-2's, at a small size."""
+
+    n_layers: Count = 4
+    """Blocks."""
+    n_heads: Count = 4
+    """Query heads. They must divide `d_model`."""
+    n_kv_heads: Count | Auto = "auto"
+    """Key and value heads: `n_heads`, or a divisor of it for grouped-query attention."""
+    d_model: Width = 128
+    """The width of the residual stream."""
+    d_mlp: Width | Auto = "auto"
+    """The MLP's hidden width: `4 * d_model`."""
+    seq_len: Length = 64
+    """Tokens in a sample."""
+    max_positions: Length | Auto = "auto"
+    """Rows of learned positions: `seq_len`, or the imported model's."""
+    vocab_size: Length | Auto = "auto"
+    """The tokenizer's. A larger one may be given."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """On the embedding and on both residual branches."""
+    norm: NormKind = "layernorm"
+    """The norm before each branch and before the output."""
+    norm_eps: PositiveFloat = 1e-5
+    """Added to the norm's variance."""
+    mlp: MlpKind = "gelu"
+    """The MLP's activation."""
+    positions: PositionKind = "learned"
+    """A learned table, or rotary angles."""
+    rope_theta: PositiveFloat = 10_000.0
+    """The base of the rotary angles."""
+    bias: bool = True
+    """Whether projections and LayerNorms have a bias."""
+    tie_embeddings: bool = True
+    """Whether the output projection is the token embedding."""
+    init_std: PositiveFloat = 0.02
+    """The standard deviation of initial weights. Projections into the stream get this over `sqrt(2 * n_layers)`."""
+    init_from: PathOrName | None = None
+    """A run folder, or a Hugging Face model's name or folder. It gives the weights, shape and tokenizer."""
+
+
+class TrainSettings(Options):
+    """The length of the run, and how each step is computed."""
+
+    steps: Steps = 2000
+    """Optimizer steps. Raise it to extend a finished run."""
+    global_batch: Length = 12
+    """Samples per step, whatever the hardware."""
+    micro_batch: Length | Auto = "auto"
+    """At most this many samples per forward pass. `auto` fits the device's memory."""
+    clip: Annotated[float, Field(ge=0)] | None = 1.0
+    """The largest global gradient norm. 0 or null turns clipping off."""
+    stop_at: Steps | None = None
+    """Save and stop after this step, leaving the schedule as it is."""
+    compile: bool | Auto = "auto"
+    """Compile each block. `auto` does so where the block says that it pays."""
+    activation_checkpointing: bool = False
+    """Keep only each block's input, and compute the rest again in the backward pass."""
+    deterministic: bool | Auto = "auto"
+    """Bit-exact reruns. A CPU always gives them; a GPU does when this is true, at some cost."""
+    max_skipped_steps: Steps = 50
+    """Stop the run when this many steps in a row are skipped for gradients that are not finite."""
+
+
+class EvalSettings(Options):
+    """When to compute the validation loss, if there is validation data."""
+
+    every: Interval = 500
+    """Steps between evaluations, or 0 for none. There is always one after the last step."""
+
+
+class CheckpointSettings(Options):
+    """When to save."""
+
+    every: Interval = 500
+    """Steps between checkpoints, or 0 for none. There is always one after the last step."""
+    keep: Steps = 2
+    """How many of the newest checkpoints to keep."""
+
+
+class Settings(Options):
+    """Everything in a recipe but its components."""
+
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 17
+    """Decides the initial weights, the order of samples and the dropout masks."""
+    run_dir: RecipePath
+    """Where the run is kept. By default `runs/<recipe name>` in the working folder."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` is a GPU where there is one."""
+    model: ModelSettings = Field(default_factory=ModelSettings)
+    data: DataSettings = Field(default_factory=DataSettings)
+    train: TrainSettings = Field(default_factory=TrainSettings)
+    eval: EvalSettings = Field(default_factory=EvalSettings)
+    checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)

@@ -1,0 +1,90 @@
+"""Turnout's built-in components. They register through the `turnout` entry point like any other package's."""
+
+from collections.abc import Iterable
+
+from turnout import Component, hookimpl
+
+
+def _component(name: str, summary: str, target: str, *aliases: str) -> Component:
+    return Component(name, summary, f"{__name__}.{target}", aliases)
+
+
+@hookimpl
+def turnout_precision() -> Iterable[Component]:
+    yield _component("full", "16-bit matrix products, and fp32 for all else", "precision:Full")
+    yield _component("default", "16-bit parameters; fp32 reduction and residual stream", "precision:Default")
+    yield _component("pure", "16 bits for all but the stored weights", "precision:Pure")
+    yield _component("custom", "Each dtype set on its own", "precision:Custom")
+
+
+@hookimpl
+def turnout_mixin() -> Iterable[Component]:
+    yield _component("fp16", "Dynamic loss scaling", "mixins:FP16")
+    yield _component("bf16", "No loss scaling", "mixins:BF16")
+    yield _component("fp32", "No loss scaling", "mixins:FP32")
+
+
+@hookimpl
+def turnout_block() -> Iterable[Component]:
+    yield _component("standard", "A pre-norm GPT block in plain PyTorch", "blocks.standard:Standard")
+    yield _component("optimized", "The same block on fused kernels", "blocks.optimized:Optimized")
+
+
+@hookimpl
+def turnout_mesh() -> Iterable[Component]:
+    yield _component("fsdp", "FSDP2, with context, tensor and pipeline parallelism", "mesh.builder:FSDP")
+
+
+@hookimpl
+def turnout_partitioner() -> Iterable[Component]:
+    yield _component("orig", "Deals samples to nodes in turn", "partitioners.builders:Orig")
+    yield _component(
+        "reserved", "The same, and resumes on any node count", "partitioners.builders:Reserved", "relaxed"
+    )
+
+
+@hookimpl
+def turnout_loss() -> Iterable[Component]:
+    yield _component(
+        "torch_crossentropy", "Cross-entropy of the whole logits", "losses.plain:TorchCrossEntropy"
+    )
+    yield _component(
+        "fused_crossentropy",
+        "Cross-entropy that never holds all the logits",
+        "losses.fused:FusedCrossEntropy",
+    )
+
+
+@hookimpl
+def turnout_optimizer() -> Iterable[Component]:
+    yield _component("adamw", "Adam with decoupled weight decay", "optimizers.adamw:AdamW")
+    yield _component(
+        "muon", "Orthogonalized momentum for hidden matrices, AdamW for the rest", "optimizers.muon:Muon"
+    )
+
+
+@hookimpl
+def turnout_schedule() -> Iterable[Component]:
+    yield _component("cosine", "Warm-up, then half a cosine", "schedules:Cosine")
+    yield _component("wsd", "Warm-up, a stable phase, then linear decay", "schedules:WarmupStableDecay")
+    yield _component("constant", "Warm-up, then the peak rate", "schedules:Constant")
+
+
+@hookimpl
+def turnout_source() -> Iterable[Component]:
+    yield _component("text", "Text, JSON Lines or Parquet, tokenized once and cached", "sources.text:Text")
+    yield _component("prepared", "A folder written by `turnout prepare`", "sources.prepared:Prepared")
+    yield _component("npy", "One-dimensional NumPy arrays of token ids", "sources.npy:Npy")
+    yield _component("bin", "nanoGPT's raw token files, and llm.c's headed ones", "sources.bin:Bin")
+    yield _component("mds", "MosaicML MDS folders with a column of tokens", "sources.mds:Mds")
+    yield _component(
+        "stdlib", "Text from Python's standard library, for trying things out", "sources.stdlib:Stdlib"
+    )
+
+
+@hookimpl
+def turnout_logger() -> Iterable[Component]:
+    yield _component(
+        "tensorboard", "TensorBoard event files in the run folder", "loggers.tensorboard:TensorBoard"
+    )
+    yield _component("wandb", "Weights & Biases", "loggers.wandb:WandB")

@@ -1,0 +1,1 @@
+"""The built-in blocks. They have the same parameters, and differ only in how they compute."""

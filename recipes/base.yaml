@@ -1,0 +1,11 @@
+# Every recipe extends this one. Names are qualified, so that no installed package can change a default.
+precision: turnout/default
+mixin: auto
+block: turnout/optimized
+mesh: turnout/fsdp
+partitioner: turnout/reserved
+loss: turnout/fused_crossentropy
+optimizer: turnout/adamw
+schedule: turnout/cosine
+logger: []
+plugins: []
