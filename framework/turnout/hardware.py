@@ -52,9 +52,7 @@ def find_device(kind: str = "auto", world: World | None = None) -> Device:
         capabilities = torch.cpu.get_capabilities()
         bf16 = any(capabilities.get(flag) for flag in ("avx512_bf16", "amx_bf16", "bf16"))
         name = str(capabilities.get("cpu_name") or platform.machine())
-        return Device(
-            "cpu", name, _host_memory() // world.ranks_per_node, torch.bfloat16 if bf16 else torch.float32
-        )
+        return Device("cpu", name, _host_memory() // world.ranks_per_node, torch.bfloat16 if bf16 else torch.float32)
     if (found := torch.cuda.device_count()) < world.ranks_per_node:
         raise UserError(
             f"device: this node runs {world.ranks_per_node} rank(s), and PyTorch sees {found} GPU(s). "

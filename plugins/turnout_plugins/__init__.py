@@ -38,16 +38,12 @@ def turnout_mesh() -> Iterable[Component]:
 @hookimpl
 def turnout_partitioner() -> Iterable[Component]:
     yield _component("orig", "Deals samples to nodes in turn", "partitioners.builders:Orig")
-    yield _component(
-        "reserved", "The same, and resumes on any node count", "partitioners.builders:Reserved", "relaxed"
-    )
+    yield _component("reserved", "The same, and resumes on any node count", "partitioners.builders:Reserved", "relaxed")
 
 
 @hookimpl
 def turnout_loss() -> Iterable[Component]:
-    yield _component(
-        "torch_crossentropy", "Cross-entropy of the whole logits", "losses.plain:TorchCrossEntropy"
-    )
+    yield _component("torch_crossentropy", "Cross-entropy of the whole logits", "losses.plain:TorchCrossEntropy")
     yield _component(
         "fused_crossentropy",
         "Cross-entropy that never holds all the logits",
@@ -58,9 +54,7 @@ def turnout_loss() -> Iterable[Component]:
 @hookimpl
 def turnout_optimizer() -> Iterable[Component]:
     yield _component("adamw", "Adam with decoupled weight decay", "optimizers.adamw:AdamW")
-    yield _component(
-        "muon", "Orthogonalized momentum for hidden matrices, AdamW for the rest", "optimizers.muon:Muon"
-    )
+    yield _component("muon", "Orthogonalized momentum for hidden matrices, AdamW for the rest", "optimizers.muon:Muon")
 
 
 @hookimpl
@@ -77,14 +71,10 @@ def turnout_source() -> Iterable[Component]:
     yield _component("npy", "One-dimensional NumPy arrays of token ids", "sources.npy:Npy")
     yield _component("bin", "nanoGPT's raw token files, and llm.c's headed ones", "sources.bin:Bin")
     yield _component("mds", "MosaicML MDS folders with a column of tokens", "sources.mds:Mds")
-    yield _component(
-        "stdlib", "Text from Python's standard library, for trying things out", "sources.stdlib:Stdlib"
-    )
+    yield _component("stdlib", "Text from Python's standard library, for trying things out", "sources.stdlib:Stdlib")
 
 
 @hookimpl
 def turnout_logger() -> Iterable[Component]:
-    yield _component(
-        "tensorboard", "TensorBoard event files in the run folder", "loggers.tensorboard:TensorBoard"
-    )
+    yield _component("tensorboard", "TensorBoard event files in the run folder", "loggers.tensorboard:TensorBoard")
     yield _component("wandb", "Weights & Biases", "loggers.wandb:WandB")

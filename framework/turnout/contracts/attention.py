@@ -57,9 +57,7 @@ class AttentionBackend(ABC):
 
 class _Attend(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, backend: AttentionBackend, query: Tensor, key: Tensor, value: Tensor, mask: Mask
-    ) -> Tensor:
+    def forward(ctx: Any, backend: AttentionBackend, query: Tensor, key: Tensor, value: Tensor, mask: Mask) -> Tensor:
         out, lse = backend.forward(query, key, value, mask)
         ctx.backend, ctx.mask = backend, mask
         ctx.save_for_backward(query, key, value, out, lse)

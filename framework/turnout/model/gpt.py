@@ -50,9 +50,7 @@ class GPT(nn.Module):
         return self.score(self.norm(x), self.head(self.projection), batch.labels, grad)
 
     def context(self, batch: Batch) -> Context:
-        return Context(
-            batch.positions, batch.positions, Mask(starts=batch.starts), self.precision.compute, batch.keys
-        )
+        return Context(batch.positions, batch.positions, Mask(starts=batch.starts), self.precision.compute, batch.keys)
 
     def embed(self, tokens: Tensor, context: Context) -> Tensor:
         """(batch, length) ids to the (batch, rows, d_model) residual stream."""

@@ -75,9 +75,7 @@ def initialize(weight: Weight, distribution: Normal, seed: int) -> None:
     values = torch.atleast_1d(weight.values)
     key = torch.tensor(named_key(seed, weight.name), device=device)
     starts = weight.offset or (0,)
-    first, *others = (
-        torch.arange(a, a + n, device=device) for a, n in zip(starts, values.shape, strict=True)
-    )
+    first, *others = (torch.arange(a, a + n, device=device) for a, n in zip(starts, values.shape, strict=True))
     rows = max(1, _CHUNK[device.type] // math.prod(values.shape[1:]))
     for part, bits in zip(values.split(rows), fold(key, first).split(rows), strict=True):
         for index in others:

@@ -56,9 +56,7 @@ class Offer:
         if not (isinstance(loaded, type) and issubclass(loaded, contract)):
             raise UserError(f"{subject} must derive from turnout.api.{contract.__name__}.")
         if inspect.isabstract(loaded):
-            raise UserError(
-                f"{subject} must implement {', '.join(sorted(vars(loaded)['__abstractmethods__']))}."
-            )
+            raise UserError(f"{subject} must implement {', '.join(sorted(vars(loaded)['__abstractmethods__']))}.")
         return loaded
 
 
@@ -119,9 +117,7 @@ class Registry:
                 return offer
             case []:
                 hint = suggestion(name.rpartition("/")[2], {offer.component.name for offer in offers})
-                raise UserError(
-                    "\n".join([f"There is no {kind} called '{name}'. {hint}", *map(str, self.failures)])
-                )
+                raise UserError("\n".join([f"There is no {kind} called '{name}'. {hint}", *map(str, self.failures)]))
             case clash:
                 choices = " or ".join(f"'{offer.qualified_name}' (from {offer.origin})" for offer in clash)
                 raise UserError(f"More than one plugin offers a {kind} called '{name}'. Write {choices}.")

@@ -56,9 +56,7 @@ class Node:
         return text
 
     def error(self, path: str, message: str) -> UserError:
-        return UserError(
-            f"{self.origin.label}: {path}: {message}" if path else f"{self.origin.label}: {message}"
-        )
+        return UserError(f"{self.origin.label}: {path}: {message}" if path else f"{self.origin.label}: {message}")
 
 
 def read_file(path: Path) -> Node:
@@ -69,9 +67,7 @@ def read_file(path: Path) -> Node:
     except OSError as error:
         raise UserError(f"Cannot read the recipe {path}: {error.strerror}.") from error
     if len(source) > MAX_BYTES:
-        raise UserError(
-            f"{path} is over {MAX_BYTES // 1024} KiB, the limit for a recipe. Is it the right file?"
-        )
+        raise UserError(f"{path} is over {MAX_BYTES // 1024} KiB, the limit for a recipe. Is it the right file?")
     node = _parse(source, Origin(str(path), path.absolute().parent), numbered=True)
     if node.content == "":
         return Node({}, node.origin)
@@ -88,15 +84,9 @@ def read_override(override: str) -> Node:
     if not equals or not all(keys):
         raise UserError(f"{origin.label}: write it as dotted.key=value, such as train.steps=100.")
     if len(override) > MAX_BYTES or len(keys) > MAX_DEPTH:
-        raise UserError(
-            f"{origin.label}: longer than {MAX_BYTES // 1024} KiB or deeper than {MAX_DEPTH} keys."
-        )
+        raise UserError(f"{origin.label}: longer than {MAX_BYTES // 1024} KiB or deeper than {MAX_DEPTH} keys.")
     # Anything else is one scalar, so a '#' or a ': ' in a path needs no second pair of quotes.
-    node = (
-        _parse(value, origin, numbered=False)
-        if value.startswith(("[", "{", '"', "'"))
-        else Node(value, origin)
-    )
+    node = _parse(value, origin, numbered=False) if value.startswith(("[", "{", '"', "'")) else Node(value, origin)
     for key in reversed(keys):
         node = Node({key: node}, origin)
     return node
@@ -114,9 +104,7 @@ def _parse(source: bytes | str, origin: Origin, *, numbered: bool) -> Node:
         if isinstance(node, yaml.ScalarNode):
             return Node(node.value, where, literal=bool(node.style))
         if isinstance(node, yaml.SequenceNode):
-            return Node(
-                [convert(v, at(v.start_mark), (*path, str(i))) for i, v in enumerate(node.value)], where
-            )
+            return Node([convert(v, at(v.start_mark), (*path, str(i))) for i, v in enumerate(node.value)], where)
         entries: dict[str, Node] = {}
         for key, value in node.value:
             here = at(key.start_mark)
@@ -124,9 +112,7 @@ def _parse(source: bytes | str, origin: Origin, *, numbered: bool) -> Node:
                 raise UserError(f"{here.label}: a key must be a word.")
             if key.value in entries:
                 first = entries[key.value].origin.label
-                raise UserError(
-                    f"{here.label}: {'.'.join((*path, key.value))}: duplicate key, first set at {first}."
-                )
+                raise UserError(f"{here.label}: {'.'.join((*path, key.value))}: duplicate key, first set at {first}.")
             entries[key.value] = convert(value, here, (*path, key.value))
         return Node(entries, where)
 
@@ -139,9 +125,7 @@ def _parse(source: bytes | str, origin: Origin, *, numbered: bool) -> Node:
         remedy = " Indent with spaces, not tabs." if "'\\t'" in problem else ""
         raise UserError(f"{at(error.problem_mark).label}: not valid YAML: {problem}.{remedy}") from error
     except (yaml.YAMLError, ValueError, OverflowError) as error:
-        raise UserError(
-            f"{origin.label}: not text ({str(error).splitlines()[0]}). Save it as UTF-8."
-        ) from error
+        raise UserError(f"{origin.label}: not text ({str(error).splitlines()[0]}). Save it as UTF-8.") from error
     except RecursionError:
         raise UserError(
             f"{origin.label}: a recipe may have {MAX_VALUES:,} values, nested {MAX_DEPTH} deep, counting aliases."

@@ -101,9 +101,7 @@ def _explain(node: Node, problems: list[ErrorDetails]) -> str:
     if own := [problem for problem in problems if problem["type"] in ("value_error", "assertion_error")]:
         return own[0]["msg"].split(", ", 1)[-1].rstrip(".") + "."
     wanted = dict.fromkeys(
-        "a mapping"
-        if problem["type"] == "model_type"
-        else problem["msg"].split(", unable")[0].split(", got")[0]
+        "a mapping" if problem["type"] == "model_type" else problem["msg"].split(", unable")[0].split(", got")[0]
         for problem in problems
     )
     expected = " or ".join(text.removeprefix("Input should be ") for text in wanted)

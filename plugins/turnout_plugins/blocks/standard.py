@@ -96,6 +96,4 @@ class Standard(BlockBuilder):
         parts = ["weight", "bias"] if shape.bias else ["weight"]
         axes = {f"{layer}.{part}": 0 for layer in widening for part in parts}
         axes |= {"attention.out.weight": 1, "mlp.down.weight": 1}
-        return Split(
-            ("attention", "mlp"), axes, {"model.n_kv_heads": shape.n_kv_heads, "model.d_mlp": shape.d_mlp}
-        )
+        return Split(("attention", "mlp"), axes, {"model.n_kv_heads": shape.n_kv_heads, "model.d_mlp": shape.d_mlp})
