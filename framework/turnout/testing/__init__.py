@@ -1,0 +1,1 @@
+"""Helpers for testing plugins, shipped so that their authors can use them."""

@@ -1,0 +1,112 @@
+"""Run a function on several real ranks, for tests of anything that communicates."""
+
+import multiprocessing
+import os
+import pickle
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+
+from turnout.errors import RunError
+
+Result = TypeVar("Result")
+
+_PRELOADED = ["turnout.api", "torch.distributed.fsdp", "torch.distributed.pipelining", "torch._dynamo"]
+"""Imported once, by the fork server, so that ranks start in a fraction of a second."""
+
+
+def run_ranks(count: int, function: Callable[..., Result], *args: Any, timeout: float = 120) -> list[Result]:
+    """What `function(*args)` returns on each of `count` ranks, in a gloo group on loopback, with a thread each.
+
+    The function, its arguments and its result are pickled, so the function must be importable. The first error
+    on any rank is raised here, with that rank's traceback as a note. No rank outlives the call.
+    """
+    # A fork of this process would hang if it had used OpenMP. The server has only ever imported.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_PRELOADED)
+    job = pickle.dumps((function, args))
+    ranks: dict[Connection, BaseProcess] = {}
+    with tempfile.TemporaryDirectory(prefix="turnout-ranks-") as folder:
+        try:
+            for rank in range(count):
+                inbox, outbox = context.Pipe(duplex=False)
+                settings = (rank, count, Path(folder, "store"), dict(os.environ), job, outbox)
+                process = context.Process(target=_serve, args=settings, name=f"rank {rank}")
+                process.start()
+                ranks[inbox] = process
+                outbox.close()
+            return _collect(ranks, timeout)
+        finally:
+            for started in ranks.values():
+                started.kill()
+            for inbox, started in ranks.items():
+                started.join()
+                inbox.close()
+
+
+def _collect(ranks: dict[Connection, BaseProcess], timeout: float) -> list[Any]:
+    results: dict[Connection, Any] = {}
+    deadline = time.monotonic() + timeout
+    while pending := [inbox for inbox in ranks if inbox not in results]:
+        ready = cast(list[Connection], wait(pending, max(0, deadline - time.monotonic())))
+        if not ready:
+            raise RunError(f"No result after {timeout:g} s from {', '.join(ranks[inbox].name for inbox in pending)}.")
+        # All are read before any error is raised: a rank's death is the cause of its peers' errors.
+        for result, error in [_receive(inbox, ranks[inbox]) for inbox in ready]:
+            if error is not None:
+                raise error
+            results[ready.pop(0)] = result
+    return [results[inbox] for inbox in ranks]
+
+
+def _receive(inbox: Connection, process: BaseProcess) -> Any:
+    try:
+        return pickle.loads(inbox.recv_bytes())
+    except EOFError:
+        process.join()
+        raise RunError(f"The process of {process.name} ended with status {process.exitcode} and no result.") from None
+
+
+def _serve(rank: int, count: int, store: Path, environment: dict[str, str], job: bytes, outbox: Connection) -> None:
+    watchdog = threading.Thread(target=_exit_with_parent, daemon=True)
+    watchdog.start()
+    os.environ.clear()
+    os.environ.update(environment, GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
+    torch.set_num_threads(1)
+    try:
+        dist.init_process_group("gloo", store=dist.FileStore(str(store), count), rank=rank, world_size=count)
+        function, args = pickle.loads(job)
+        # Plain pickling copies tensors, where the connection's own would share memory with a process about to end.
+        report = pickle.dumps((function(*args), None))
+    except BaseException as error:
+        report = pickle.dumps((None, _portable(error, rank)))
+    sys.stdout.flush()
+    sys.stderr.flush()
+    outbox.send_bytes(report)
+    # Leaving would break the peers' connections, and their errors would hide this rank's.
+    watchdog.join()
+
+
+def _portable(error: BaseException, rank: int) -> BaseException:
+    """The error, or its text if pickling cannot carry it, with the traceback that pickling drops."""
+    try:
+        copy: BaseException = pickle.loads(pickle.dumps(error))
+    except Exception:
+        copy = RunError(f"{type(error).__name__}: {error}")
+    copy.add_note(f"On rank {rank}:\n{''.join(traceback.format_exception(error))}")
+    return copy
+
+
+def _exit_with_parent() -> None:
+    cast(BaseProcess, multiprocessing.parent_process()).join()
+    os._exit(1)
