@@ -1,0 +1,89 @@
+"""Cross-entropy fused with the output projection, a chunk of tokens at a time.
+
+Each chunk's logits are turned into their gradient in place and multiplied out at once, so the gradients are
+ready when the forward pass ends and no product is done twice.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from turnout.api import Device, Head, Loss, LossBuilder, Precision
+from turnout_plugins.kernels import cross_entropy, linear
+from turnout_plugins.kernels.selection import WithKernels
+
+_CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**29}
+"""The most logits held at once. Smaller chunks would pass over the weights and their gradient too often."""
+_SHARED_ROWS = 2**16
+"""What stands for the rows of a divided head in sizing chunks: its ranks must cut alike, and their rows may differ."""
+
+
+@dataclass(frozen=True)
+class _Chunked:
+    native: bool
+
+    def __call__(self, hidden: Tensor, head: Head, labels: Tensor, grad: Tensor | None) -> Tensor:
+        hidden, weight, labels = hidden.contiguous(), head.weight.contiguous(), labels.contiguous()
+        if not (torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)):
+            return self.run(hidden, weight, head, labels, None)[0]
+        # The gradient that arrives is divided by this one.
+        expected = hidden.new_ones((), dtype=torch.float32) if grad is None else torch.where(grad == 0, 1, grad)
+        loss: Tensor = _EarlyGradients.apply(hidden, weight, self, head, labels, expected)
+        return loss
+
+    def run(self, hidden: Tensor, weight: Tensor, head: Head, labels: Tensor, grad: Tensor | None) -> list[Tensor]:
+        """The loss sum and, given its gradient, those of `hidden` and of `weight`."""
+        product = linear.product if self.native else linear.product_reference
+        accumulate = linear.accumulate_product if self.native else linear.accumulate_reference
+        logsumexp = cross_entropy.logsumexp if self.native else cross_entropy.logsumexp_reference
+        score = cross_entropy.cross_entropy if self.native else cross_entropy.reference
+        rows = len(weight) if head.merge is None else _SHARED_ROWS
+        chunks = max(1, -(-len(hidden) * rows // _CHUNK_LOGITS[hidden.device.type]))
+        size = max(1, -(-len(hidden) // (64 * chunks))) * 64
+        losses, grad_hidden = [], []
+        if grad is not None:
+            grad_weight = torch.zeros_like(weight, dtype=torch.promote_types(weight.dtype, torch.float32))
+        for part, wanted in zip(hidden.split(size), labels.split(size), strict=True):
+            logits = product(part, weight.T, None)
+            lse = None if head.merge is None else head.merge(logsumexp(logits, head.size))
+            losses.append(score(logits, head.size, wanted, head.first_id, lse, grad))
+            if grad is not None:
+                grad_hidden.append(product(logits, weight, None))
+                accumulate(grad_weight, logits.T, part)
+            del logits
+        loss = torch.cat(losses).sum()
+        return [loss] if grad is None else [loss, torch.cat(grad_hidden), grad_weight.to(weight.dtype)]
+
+
+class _EarlyGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, chunked: _Chunked, head: Head, labels: Tensor, expected: Tensor
+    ) -> Tensor:
+        with torch.autocast(hidden.device.type, enabled=False):
+            loss, *grads = chunked.run(hidden, weight, head, labels, expected)
+        ctx.save_for_backward(expected, *grads)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        expected, *grads = ctx.saved_tensors
+        # Only on a CPU can the two be compared without making the host wait.
+        if not (type(grad) is Tensor and grad.is_cpu and grad == expected):
+            grads = [early * (grad / expected) for early in grads]
+        return *grads, None, None, None, None
+
+
+class FusedCrossEntropy(WithKernels, LossBuilder):
+    """Cross-entropy that holds the logits of a few tokens at a time."""
+
+    def resolve(self, device: Device, precision: Precision) -> Self:
+        return self.select("loss", ["cross_entropy"], device, precision)
+
+    def kernels_in_use(self) -> dict[str, str]:
+        return self._in_use
+
+    def build(self) -> Loss:
+        return _Chunked(native=bool(self._native))
