@@ -5,5 +5,8 @@ Importing this package does not import torch. What a plugin's components need is
 
 from turnout.errors import RunError, UserError
 from turnout.plugins.hooks import Component, hookimpl
+from turnout.runs.process import tune_process
+from turnout.runs.report import Summary
+from turnout.runs.train import train
 
-__all__ = ["Component", "RunError", "UserError", "hookimpl"]
+__all__ = ["Component", "RunError", "Summary", "UserError", "hookimpl", "train", "tune_process"]

@@ -1,4 +1,4 @@
-"""The two ways in which a command ends badly, and the wording that their messages share."""
+"""The ways in which a command ends badly, and the wording that their messages share."""
 
 import difflib
 from collections.abc import Iterable
@@ -10,6 +10,14 @@ class UserError(Exception):
 
 class RunError(Exception):
     """A run that started and cannot go on. Exit status 1."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped a run, which has saved its progress. The exit status is 128 plus the signal's number."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__()
+        self.signal_number = signal_number
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

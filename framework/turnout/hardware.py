@@ -2,6 +2,9 @@
 
 import os
 import platform
+import re
+import resource
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +25,8 @@ class Device:
     fastest_dtype: torch.dtype
     """The narrowest dtype whose matrix products the hardware runs natively."""
     index: int | None = None
+    peak_flops: float | None = None
+    """The maker's figure for dense 16-bit matrix products, where it is known."""
 
     @property
     def torch(self) -> torch.device:
@@ -45,6 +50,33 @@ class World:
         return self.rank % self.ranks_per_node
 
 
+GPUS = {
+    gpu.name.lower(): gpu
+    for gpu in (
+        Device("cuda", "T4", 15 * 2**30, torch.float16, peak_flops=65e12),
+        Device("cuda", "V100", 32 * 2**30, torch.float16, peak_flops=125e12),
+        Device("cuda", "L4", 22 * 2**30, torch.bfloat16, peak_flops=121e12),
+        Device("cuda", "L40S", 44 * 2**30, torch.bfloat16, peak_flops=362e12),
+        Device("cuda", "RTX-4090", 24 * 2**30, torch.bfloat16, peak_flops=165e12),
+        Device("cuda", "A100", 79 * 2**30, torch.bfloat16, peak_flops=312e12),
+        Device("cuda", "A100-40GB", 39 * 2**30, torch.bfloat16, peak_flops=312e12),
+        Device("cuda", "H100", 79 * 2**30, torch.bfloat16, peak_flops=989e12),
+        Device("cuda", "H100-PCIe", 79 * 2**30, torch.bfloat16, peak_flops=756e12),
+        Device("cuda", "H100-NVL", 93 * 2**30, torch.bfloat16, peak_flops=835e12),
+        Device("cuda", "H200", 139 * 2**30, torch.bfloat16, peak_flops=989e12),
+        Device("cuda", "B200", 178 * 2**30, torch.bfloat16, peak_flops=2250e12),
+    )
+}
+"""Well-known cards, by lower-case name."""
+
+
+def known_gpu(name: str) -> Device | None:
+    """The most specific of `GPUS` whose every word is in a name such as `NVIDIA H100 80GB HBM3`."""
+    words = set(re.split(r"[ _-]", name.lower()))
+    matches = [key for key in GPUS if words.issuperset(key.split("-"))]
+    return GPUS[max(matches, key=len)] if matches else None
+
+
 def find_device(kind: str = "auto", world: World | None = None) -> Device:
     """This rank's device. `auto` is a GPU where there is one."""
     world = world or World()
@@ -60,7 +92,15 @@ def find_device(kind: str = "auto", world: World | None = None) -> Device:
         )
     gpu = torch.cuda.get_device_properties(world.local_rank)
     dtype = torch.bfloat16 if gpu.major >= 8 else torch.float16
-    return Device("cuda", gpu.name, gpu.total_memory, dtype, world.local_rank)
+    known = known_gpu(gpu.name)
+    return Device("cuda", gpu.name, gpu.total_memory, dtype, world.local_rank, known.peak_flops if known else None)
+
+
+def peak_memory(device: Device) -> int:
+    """The most bytes that this process has held: the allocator's on a GPU, and the resident set on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device.torch)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def _host_memory() -> int:

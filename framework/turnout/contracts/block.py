@@ -38,7 +38,7 @@ class BlockBuilder(Options):
     """The contract of the `block` kind. Only `build` is required."""
 
     layout: ClassVar[str | None] = None
-    """Blocks that name the same layout have the same parameters, and continue each other's runs."""
+    """`STANDARD_LAYOUT` promises the standard block's parameters and mathematics, for import and export."""
 
     @abstractmethod
     def build(self, shape: ModelShape, layer: int, attention: Attention) -> nn.Module:

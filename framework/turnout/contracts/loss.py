@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import ClassVar, Protocol, Self
 
 from torch import Tensor
 
@@ -38,6 +38,9 @@ class Loss(Protocol):
 
 class LossBuilder(Options):
     """The contract of the `loss` kind."""
+
+    holds_logits: ClassVar[bool] = True
+    """Whether the logits of a whole micro-batch are in memory at once, which `train.micro_batch: auto` allows for."""
 
     @abstractmethod
     def build(self) -> Loss:

@@ -20,15 +20,16 @@ _CHUNK = {"cpu": 2**17, "cuda": 2**24}
 
 
 @contextmanager
-def parameters_on_meta() -> Iterator[None]:
-    """Modules built inside have parameters without memory, and real buffers."""
+def parameters_on_meta(seed: int = 0) -> Iterator[None]:
+    """Modules built inside have parameters without memory, and real buffers that are alike on every rank."""
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
         if parameter.is_meta:
             return None
         return nn.Parameter(torch.empty(parameter.shape, device="meta"), parameter.requires_grad)
 
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
         yield
 
 

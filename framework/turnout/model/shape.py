@@ -40,9 +40,20 @@ class ModelShape:
         return self.n_heads // self.n_kv_heads
 
     @property
+    def layer_weights(self) -> int:
+        """The elements of one standard block's matrices."""
+        attention = 2 * (self.n_heads + self.n_kv_heads) * self.head_dim
+        return self.d_model * (attention + (3 if self.mlp == "swiglu" else 2) * self.d_mlp)
+
+    @property
+    def matrix_weights(self) -> int:
+        """The elements of all matrices: nearly every parameter of a model of standard blocks."""
+        rows = (1 if self.tie_embeddings else 2) * self.vocab_size
+        rows += self.max_positions if self.positions == "learned" else 0
+        return self.n_layers * self.layer_weights + rows * self.d_model
+
+    @property
     def flops_per_token(self) -> int:
-        """Matrix arithmetic of forward and backward in the standard block, causal attention counted at half."""
-        projections = 2 * self.d_model * (self.n_heads + self.n_kv_heads) * self.head_dim
-        mlp = (3 if self.mlp == "swiglu" else 2) * self.d_model * self.d_mlp
-        attention = self.seq_len * self.d_model
-        return 6 * (self.n_layers * (projections + mlp + attention) + self.vocab_size * self.d_model)
+        """Matrix arithmetic of forward and backward in standard blocks, with causal attention counted at half."""
+        layer = self.layer_weights + self.seq_len * self.d_model
+        return 6 * (self.n_layers * layer + self.vocab_size * self.d_model)

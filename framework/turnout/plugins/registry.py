@@ -92,7 +92,7 @@ class Registry:
         return registry
 
     def with_module(self, reference: str) -> "Registry":
-        """Add an unpackaged plugin: the path of a Python file, or a module's name. It was asked for, so it must load."""
+        """Add an unpackaged plugin, by a Python file's path or a module's name. Being asked for, it must load."""
         if reference.endswith(".py"):
             path = Path(reference)
             if not path.is_file():

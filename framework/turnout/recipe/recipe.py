@@ -72,6 +72,16 @@ class Recipe:
             entries["name"] = replace(entries["name"], content=auto)
         return choose("mixin", replace(self._find("mixin"), content=entries), self.registry)
 
+    def to_dict(self) -> dict[str, Any]:
+        """Every setting and option, as JSON values, with `auto` left as it is."""
+        return {
+            "plugins": list(self.plugins),
+            **self.settings.model_dump(mode="json"),
+            **{kind: getattr(self, kind).to_dict() for kind in SINGLE_KINDS},
+            "mixin": {key: node.plain() for key, node in as_component(self._find("mixin")).items()},
+            "logger": [logger.to_dict() for logger in self.loggers],
+        }
+
     def error(self, path: str, message: str) -> UserError:
         """An error about a dotted key, which says where the key, or else its section, was written."""
         return self._find(path).error(path, message)

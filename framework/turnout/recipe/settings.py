@@ -76,8 +76,8 @@ class TrainSettings(Options):
     """Keep only each block's input, and compute the rest again in the backward pass."""
     deterministic: bool | Auto = "auto"
     """Bit-exact reruns. A CPU always gives them; a GPU does when this is true, at some cost."""
-    max_skipped_steps: Steps = 50
-    """Stop the run when this many steps in a row are skipped for gradients that are not finite."""
+    max_skipped_steps: Steps = 20
+    """Fail when this many steps in a row are skipped, not counting those that lower the loss scale."""
 
 
 class EvalSettings(Options):

@@ -1,0 +1,71 @@
+"""The command line. Each command is a function in a module of its own, which imports torch only when it runs."""
+
+import os
+import sys
+import traceback
+import warnings
+from contextlib import suppress
+from importlib import import_module
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from turnout.errors import RunError, UserError
+from turnout.runs.launcher import end_with_launcher, hand_back_failure
+from turnout.terminal import printable
+
+COMMANDS = ("train", "check", "compare", "samples", "prepare", "eval", "generate", "export", "schema")
+
+
+def _version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"turnout {version('turnout')}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_version, help="Show the version and exit.")] = False,
+) -> None:
+    """Train GPT-style language models from YAML recipes. Start with: turnout train quickstart"""
+
+
+def application() -> typer.Typer:
+    from turnout.cli.plugins import plugins
+
+    app = typer.Typer(callback=_options, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    for name in COMMANDS:
+        with suppress(ModuleNotFoundError):
+            app.command(name)(getattr(import_module(f"turnout.cli.{name}"), name))
+    app.add_typer(plugins, name="plugins")
+    return app
+
+
+def main() -> None:
+    """Run a command. A user's mistake exits with 2 and no traceback, and a failed run with 1."""
+    end_with_launcher()
+    warnings.formatwarning = _plain_warning
+    try:
+        application()(prog_name="turnout")
+    except UserError as error:
+        _fail(str(error), 2)
+    except RunError as error:
+        _fail(str(error), 1)
+    except Exception:
+        _fail(traceback.format_exc().rstrip(), 1)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    if not hand_back_failure(message, status):
+        rank = f" on rank {os.environ['RANK']}" if "RANK" in os.environ else ""
+        print(printable(f"Error{rank}: {message}"), file=sys.stderr)
+    if "RANK" in os.environ:
+        # Tearing down a process group can wait for ever on ranks that are inside a collective.
+        sys.stdout.flush()
+        os._exit(status)
+    sys.exit(status)
+
+
+def _plain_warning(message: Warning | str, *_: Any, **__: Any) -> str:
+    return printable(f"Warning: {message}\n")

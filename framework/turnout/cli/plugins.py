@@ -1,0 +1,61 @@
+"""`turnout plugins`: list, describe, scaffold and test components."""
+
+from typing import Annotated
+
+import typer
+
+from turnout.plugins.hooks import CONTRACTS
+from turnout.plugins.registry import Registry
+from turnout.terminal import printable
+
+plugins = typer.Typer()
+
+Kind = Annotated[str, typer.Argument(metavar="KIND", help=f"One of {', '.join(CONTRACTS)}.", show_default=False)]
+Name = Annotated[str, typer.Argument(metavar="NAME", help="A name, or plugin/name.", show_default=False)]
+Files = Annotated[
+    list[str] | None,
+    typer.Option("--plugin", metavar="FILE", help="Also load this unpackaged plugin, and run its code."),
+]
+
+
+def registry_with(files: list[str] | None) -> Registry:
+    registry = Registry.installed()
+    for file in files or ():
+        registry = registry.with_module(file)
+    return registry
+
+
+@plugins.callback(invoke_without_command=True)
+def listing(context: typer.Context, files: Files = None) -> None:
+    """List the components that recipes can select, or work on one."""
+    if context.invoked_subcommand is not None:
+        return
+    registry = registry_with(files)
+    rows = {}
+    for offer in registry.offers:
+        clashes = sum(other.answers_to(offer.component.name) for other in registry.of_kind(offer.kind)) > 1
+        summary = offer.component.summary + (" (offered more than once: use this full name)" if clashes else "")
+        rows[offer] = (offer.qualified_name if clashes else offer.component.name, offer.origin, summary)
+    widths = [max((len(row[column]) for row in rows.values()), default=0) for column in (0, 1)]
+    for kind in CONTRACTS:
+        typer.secho(kind, bold=True)
+        for name, origin, summary in map(rows.__getitem__, registry.of_kind(kind)):
+            print(printable(f"  {name:<{widths[0]}}  {origin:<{widths[1]}}  {summary}"))
+    for failure in registry.failures:
+        typer.secho(printable(str(failure)), fg="yellow")
+
+
+@plugins.command()
+def show(kind: Kind, name: Name, files: Files = None) -> None:
+    """Describe a component and its options."""
+    from turnout.recipe.reference import describe_options, summary_of
+
+    offer = registry_with(files).find(kind.lower(), name)
+    options = offer.load()
+    typer.secho(printable(f"{offer.kind}: {offer.qualified_name}"), bold=True)
+    print(printable(f"{offer.component.summary}. From {offer.origin}.\n\n{summary_of(options)}\n"))
+    for option in describe_options(options):
+        typer.secho(f"  {option.key}", bold=True, nl=False)
+        print(printable(f": {option.type} = {option.default}\n      {option.description}"))
+    if not options.model_fields:
+        print("It has no options.")

@@ -1,0 +1,23 @@
+"""`turnout train`"""
+
+from typing import Annotated
+
+import typer
+
+import turnout
+from turnout.cli.arguments import NprocOption, OverridesArgument, RecipeArgument
+from turnout.errors import Interrupted
+
+
+def train(
+    recipe: RecipeArgument,
+    overrides: OverridesArgument = None,
+    nproc: NprocOption = 1,
+    quiet: Annotated[bool, typer.Option("--quiet", help="Print nothing but errors.")] = False,
+) -> None:
+    """Train a recipe, or resume what is in its run_dir."""
+    turnout.tune_process()
+    try:
+        turnout.train(recipe, *(overrides or ()), nproc=nproc, quiet=quiet)
+    except Interrupted as interruption:
+        raise typer.Exit(128 + interruption.signal_number) from None

@@ -1,0 +1,139 @@
+"""The run folder: its lock, its resolved recipe and its metrics. Only rank 0 writes these."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import filelock
+import yaml
+
+from turnout.errors import UserError
+
+_RECIPE_HEADER = "# The recipe as Turnout resolved it for the latest launch of this run.\n"
+_DRAFT = ".draft-"
+_LOCK_SECONDS = 2
+"""Long enough for the ranks of a launcher that was killed to notice and go."""
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def recipe(self) -> Path:
+        return self.path / "recipe.yaml"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def summary(self) -> Path:
+        return self.path / "summary.json"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    def draft(self, name: str) -> Path:
+        """A place for what is not, or no longer, a checkpoint. The next launch removes what is left there."""
+        return self.checkpoints / f"{_DRAFT}{name}"
+
+    @property
+    def was_saved(self) -> bool:
+        """Whether the run has ever had a checkpoint, even if none is here now."""
+        return (self.path / ".saved").exists()
+
+    def mark_saved(self) -> None:
+        (self.path / ".saved").touch()
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Hold the folder, which is made if need be. The system frees the lock however the process ends."""
+        if self.recipe.exists() and not self.recipe.read_bytes().startswith(_RECIPE_HEADER.encode()):
+            raise UserError(f"run_dir: {self.path} has a recipe.yaml that Turnout did not write. Choose another.")
+        lock, existed = filelock.FileLock(self.path / ".lock"), self.path.exists()
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(timeout=_LOCK_SECONDS)
+        except filelock.Timeout:
+            raise UserError(f"run_dir: {self.path} is in use by another process. Stop it, or choose another.") from None
+        except OSError as error:
+            raise UserError(f"run_dir: cannot write to {self.path}: {error.strerror}. Choose another.") from error
+        try:
+            yield
+        finally:
+            if not existed and not self.recipe.exists():
+                # The launch was refused before it began, and leaves nothing behind.
+                with suppress(OSError):
+                    Path(lock.lock_file).unlink()
+                    self.path.rmdir()
+            lock.release()
+
+    def begin(self, resolved: Mapping[str, Any], step: int, damaged: Mapping[Path, str]) -> list[str]:
+        """Make the folder ready for the steps after `step`, and say what was set aside for that."""
+        notes = [
+            f"Warning: {path.name} is damaged ({reason}). It is set aside as {_set_aside(path, 'damaged').name}."
+            for path, reason in damaged.items()
+        ]
+        for draft in self.checkpoints.glob(f"{_DRAFT}*"):
+            shutil.rmtree(draft, ignore_errors=True)
+        if step == 0 and self.metrics.exists() and self.metrics.stat().st_size:
+            kept = _set_aside(self.metrics, "unsaved").name
+            notes.append(f"An earlier launch ended before its first checkpoint. Its metrics are now in {kept}.")
+        with self.metrics.open("a+b") as file:
+            file.seek(0)
+            file.truncate(sum(len(line) for line, _ in _lines_through(file, step)))
+        # `run_dir: .` keeps the recipe true when the folder moves.
+        text = yaml.safe_dump({**resolved, "run_dir": "."}, sort_keys=False, allow_unicode=True)
+        replace_text(self.recipe, _RECIPE_HEADER + text)
+        return notes
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        """Each step's line, without a last one that is still being written."""
+        if not self.metrics.exists():
+            return []
+        with self.metrics.open("rb") as file:
+            return [metrics for _, metrics in _lines_through(file, float("inf"))]
+
+
+def _lines_through(lines: Iterator[bytes], step: float) -> Iterator[tuple[bytes, dict[str, Any]]]:
+    for number, line in enumerate(lines, start=1):
+        try:
+            metrics = json.loads(line)
+            if not line.endswith(b"\n") or metrics["step"] > step:
+                return
+        except (ValueError, KeyError, TypeError):
+            # A crash leaves its torn line after the last checkpoint. One before that was edited.
+            if number <= step < float("inf"):
+                raise UserError(f"Line {number} of the run's metrics.jsonl is damaged. Mend or delete it.") from None
+            return
+        yield line, metrics
+
+
+def _set_aside(path: Path, prefix: str) -> Path:
+    names = (path.with_name(f"{prefix}-{number}-{path.name}") for number in count(1))
+    return path.rename(next(name for name in names if not name.exists()))
+
+
+def sync(path: Path) -> None:
+    """Wait until a file, or a folder's list of names, would survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def replace_text(path: Path, text: str) -> None:
+    """Write a file so that a reader, or a crash, sees either the old text or the new."""
+    draft = path.with_name(f"{_DRAFT}{path.name}")
+    draft.write_text(text, encoding="utf-8")
+    sync(draft)
+    draft.replace(path)

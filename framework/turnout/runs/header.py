@@ -1,0 +1,64 @@
+"""A plan in words: the header of a launch."""
+
+from collections import defaultdict
+from typing import Any
+
+from turnout.contracts.precision import DTYPE_NAMES
+from turnout.recipe.recipe import RECORD
+from turnout.training.plan import Plan
+
+
+def describe(plan: Plan, parameters: int) -> dict[str, str]:
+    """A line for each topic, which together name every plugin and kernel that was chosen."""
+    recipe, shape, world, data = plan.recipe, plan.shape, plan.world, plan.data
+    resolved, train = plan.to_dict(), plan.recipe.settings.train
+    dtypes = {part: DTYPE_NAMES[dtype] for part, dtype in vars(plan.precision).items()}
+    operations = defaultdict(list)
+    for operation, kernel in plan.kernels.items():
+        operations[kernel].append(operation)
+    ranks = f"{world.nodes} node(s) x {world.ranks_per_node} rank(s) on " if world.size > 1 else ""
+    extras = {"compiled": plan.compile, "activation checkpointing": train.activation_checkpointing}
+    rows = {
+        "run": str(recipe.settings.run_dir),
+        "versions": ", ".join(f"{name} {number}" for name, number in resolved[RECORD]["versions"].items()),
+        "device": f"{ranks}{plan.device.type} ({plan.device.name})",
+        "model": f"{parameters:,} parameters: {shape.n_layers} layers, width {shape.d_model}, {shape.n_heads} heads, "
+        f"{shape.norm}, {shape.mlp}, {shape.positions} positions, vocabulary {shape.vocab_size:,}",
+        "data": f"{data.tokens:,} tokens ({train.steps * train.global_batch / data.samples:,.2f} epochs), "
+        f"{data.validation_tokens:,} for validation" + (f", tokenizer {data.tokenizer.name}" if data.tokenizer else ""),
+        "batch": f"{train.global_batch} x {shape.seq_len} tokens a step, at most {plan.micro_batch} samples a pass"
+        + "".join(f", {name}" for name, used in extras.items() if used),
+        "precision": f"{recipe.precision.name}: "
+        + (dtypes["compute"] if len(set(dtypes.values())) == 1 else _pairs(dtypes)),
+        "mixin": plan.mixin.name,
+        **{kind: _component(resolved[kind]) for kind in ("block", "loss")},
+        "kernels": "; ".join(f"{kernel}: {', '.join(names)}" for kernel, names in operations.items()),
+        "mesh": f"{recipe.mesh.name}: "
+        + (_pairs({axis: size for axis, size in plan.layout.axes.items() if size > 1}) or "one process"),
+        **{kind: _component(resolved[kind]) for kind in ("partitioner", "optimizer", "schedule")},
+    }
+    if recipe.loggers:
+        rows["logger"] = ", ".join(logger.name for logger in recipe.loggers)
+    return rows
+
+
+def remarks(plan: Plan) -> list[str]:
+    """What a user might not expect of a plan."""
+    notes = [*plan.data.notes, *(f"Warning: {failure}" for failure in plan.recipe.registry.failures)]
+    made_for = plan.mixin.options.build(plan.precision).dtype
+    if made_for not in vars(plan.precision).values():
+        notes.append(
+            f"The mixin {plan.mixin.name} sets no dtype: matrix products run in "
+            f"{DTYPE_NAMES[plan.precision.compute]}, which precision.dtype changes."
+        )
+    return notes
+
+
+def _component(resolved: dict[str, Any]) -> str:
+    name = resolved["name"].removeprefix("turnout/")
+    options = _pairs({key: value for key, value in resolved.items() if key != "name"})
+    return f"{name}: {options}" if options else name
+
+
+def _pairs(values: dict[str, Any]) -> str:
+    return ", ".join(f"{key} {value}" for key, value in values.items())

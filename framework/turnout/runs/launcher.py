@@ -1,0 +1,123 @@
+"""Local ranks: starting them, passing signals on, and ending them all when one fails. This imports no torch."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from turnout.errors import Interrupted, RunError, UserError
+from turnout.runs.report import Summary
+from turnout.runs.signals import StopRequest
+
+MAX_RANKS = 256
+_FOLDER, _LAUNCHER = "TURNOUT_MEETING_PLACE", "TURNOUT_LAUNCHER_PID"
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_POLL_SECONDS = 0.05
+
+
+def launch(arguments: Sequence[str], nproc: int) -> Summary:
+    """Run `turnout ARGUMENTS` on `nproc` ranks. They meet in a private folder and listen on loopback alone."""
+    if not 1 <= nproc <= MAX_RANKS:
+        raise UserError(f"--nproc must be between 1 and {MAX_RANKS}, not {nproc}.")
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        raise UserError("A launcher such as torchrun has already started this rank. Leave --nproc out.")
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    ranks: list[subprocess.Popen[bytes]] = []
+    with tempfile.TemporaryDirectory(prefix="turnout-") as folder, StopRequest() as stop:
+        shared = {
+            "OMP_NUM_THREADS": str(max(1, cores // nproc)),
+            **os.environ,
+            **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(nproc)),
+            **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _LOOPBACK),
+            _FOLDER: folder,
+            _LAUNCHER: str(os.getpid()),
+        }
+        try:
+            for rank in range(nproc):
+                environment = shared | dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
+                # -P: as with the `turnout` command, a file in the working folder must not shadow a module.
+                command = [sys.executable, "-P", "-m", "turnout", *arguments]
+                ranks.append(subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL))
+            _wait(ranks, stop)
+            statuses = [rank.poll() for rank in ranks]
+        finally:
+            for process in ranks:
+                process.kill()
+                process.wait()
+        return _result(Path(folder), statuses, stop)
+
+
+def _wait(ranks: Sequence[subprocess.Popen[bytes]], stop: StopRequest) -> None:
+    """Until all ranks have ended, or one has failed."""
+    passed_on = False
+    while True:
+        statuses = {rank.poll() for rank in ranks}
+        if None not in statuses or statuses - {None, 0, 128 + signal.SIGINT, 128 + signal.SIGTERM}:
+            return
+        if stop.is_set() and not passed_on:
+            # As SIGTERM, since a terminal has sent its Ctrl-C to the ranks too, and a second one would end them.
+            passed_on = True
+            for rank in ranks:
+                rank.terminate()
+        time.sleep(_POLL_SECONDS)
+
+
+def _result(folder: Path, statuses: Sequence[int | None], stop: StopRequest) -> Summary:
+    if not any(statuses):
+        summary = Summary.read(folder / "summary")
+        if not summary.finished:
+            stop.raise_if_set()
+        return summary
+    # The first failure is the cause. Later ones are only the other ranks noticing, as they do when one is killed.
+    failures = sorted(folder.glob("failure-*"))
+    killed = [(rank, -status) for rank, status in enumerate(statuses) if status is not None and status < 0]
+    if killed or not failures:
+        stop.raise_if_set()
+    if killed:
+        raise RunError(f"Rank {killed[0][0]} was ended by {signal.Signals(killed[0][1]).name}.")
+    if failures:
+        _, _, rank, status = failures[0].name.split("-")
+        message = failures[0].read_text(encoding="utf-8")
+        raise UserError(message) if status == "2" else RunError(f"Rank {rank} failed: {message}")
+    status = max(status or 0 for status in statuses)
+    raise Interrupted(status - 128) if status > 128 else RunError(f"A rank exited with status {status}.")
+
+
+def meeting_place() -> Path | None:
+    """In a rank that `launch` started, the folder that it shares with the others."""
+    return Path(os.environ[_FOLDER]) if _FOLDER in os.environ else None
+
+
+def hand_back(summary: Summary) -> None:
+    """Give the launcher, if there is one, its result."""
+    if (folder := meeting_place()) is not None and os.environ["RANK"] == "0":
+        (folder / "summary").write_text(summary.to_json(), encoding="utf-8")
+
+
+def hand_back_failure(message: str, status: int) -> bool:
+    """Give the launcher this rank's error to report, once for all ranks. False if there is no launcher."""
+    if (folder := meeting_place()) is None:
+        return False
+    draft = folder / f"draft-{os.environ['RANK']}"
+    draft.write_text(message, encoding="utf-8", errors="backslashreplace")
+    draft.rename(folder / f"failure-{time.monotonic_ns():020d}-{os.environ['RANK']}-{status}")
+    return True
+
+
+def end_with_launcher() -> None:
+    """Make a rank exit when its launcher is gone, since one that was killed cannot end its ranks."""
+    if _LAUNCHER not in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ:
+        return
+    launcher = int(os.environ.get(_LAUNCHER) or os.getppid())
+
+    def watch() -> None:
+        while os.getppid() == launcher:
+            time.sleep(4 * _POLL_SECONDS)
+        os._exit(1)
+
+    threading.Thread(target=watch, name="launcher watch", daemon=True).start()

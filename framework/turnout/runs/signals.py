@@ -1,0 +1,37 @@
+"""Ctrl-C and SIGTERM as a request to stop at the next safe point."""
+
+import signal
+import threading
+from types import FrameType
+from typing import Any, Self
+
+from turnout.errors import Interrupted
+
+
+class StopRequest:
+    """While this is entered, a signal only sets it. A second Ctrl-C ends the process at once."""
+
+    def __init__(self) -> None:
+        self._signal: int | None = None
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def is_set(self) -> bool:
+        return self._signal is not None
+
+    def raise_if_set(self) -> None:
+        if self._signal is not None:
+            raise Interrupted(self._signal)
+
+    def _handle(self, number: int, _: FrameType | None) -> None:
+        self._signal = self._signal or number
+        if number == signal.SIGINT:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -1,0 +1,25 @@
+"""Training from Python. The command line is this and nothing more."""
+
+from pathlib import Path
+
+from turnout.runs.launcher import hand_back, launch
+from turnout.runs.report import Reporter, Summary
+
+
+def train(recipe: str | Path, *overrides: str, nproc: int = 1, quiet: bool = False) -> Summary:
+    """Train a recipe, or resume what is in its `run_dir`.
+
+    `recipe` is a file or a built-in recipe's name, and each override is `dotted.key=value`. With `nproc`, that many
+    local ranks do the work. Raises `UserError` for a mistake, and `RunError` if the run fails. Ctrl-C and SIGTERM
+    save the run, and then raise `KeyboardInterrupt`.
+    """
+    if nproc != 1:
+        return launch(["train", *(["--quiet"] if quiet else []), "--", str(recipe), *overrides], nproc)
+
+    from turnout.recipe.recipe import load_recipe
+    from turnout.runs.display import reporter_for_stdout
+    from turnout.runs.session import run_session
+
+    summary = run_session(load_recipe(recipe, overrides), Reporter() if quiet else reporter_for_stdout())
+    hand_back(summary)
+    return summary

@@ -1,0 +1,78 @@
+"""From a plan to a job that is ready to step. `assemble` is where all the plugins meet."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from torch.utils.checkpoint import checkpoint
+
+from turnout.contracts.mesh import ShardedModel
+from turnout.contracts.partitioner import Partitioner
+from turnout.errors import UserError
+from turnout.model.gpt import GPT
+from turnout.model.initial import distributions, initialize, parameters_on_meta, place_buffers
+from turnout.runs.checkpoint import Checkpoint
+from turnout.training.optimizer import MixedOptimizer
+from turnout.training.plan import Plan
+from turnout.training.sizing import state_bytes
+
+
+@dataclass(frozen=True)
+class Job:
+    """One rank's live parts of a run."""
+
+    plan: Plan
+    model: ShardedModel
+    optimizer: MixedOptimizer
+    partitioner: Partitioner
+    parameters: dict[str, int]
+    """The elements of each parameter of the whole model."""
+
+
+def assemble(plan: Plan, saved: Checkpoint | None = None) -> Job:
+    """Build a job: new, or as it was at a checkpoint from any mesh."""
+    recipe, settings = plan.recipe, plan.recipe.settings
+    partitioner = plan.partitioner(saved.state.partitioner if saved else {})
+    _check_memory(plan)
+
+    mesh = recipe.mesh.options.build(plan.layout, plan.device, plan.precision)
+    attention = mesh.wrap_attention(plan.block.attention_backend())
+    with parameters_on_meta(settings.seed):
+        gpt = GPT(plan.shape, plan.precision, plan.block, attention, plan.loss.build())
+    place_buffers(gpt, plan.device.torch)
+    initial, parameters = distributions(gpt), {name: meta.numel() for name, meta in gpt.named_parameters()}
+
+    mesh.split(gpt, plan.block.split(plan.shape))
+    for block in gpt.blocks.values():
+        if settings.train.activation_checkpointing:
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        if plan.compile:
+            block.compile()
+    model = mesh.shard(gpt)
+
+    optimizer = MixedOptimizer(
+        recipe.optimizer.options.build(model.weights, plan.precision),
+        plan.mixin.options.build(plan.precision),
+        model.weights,
+        settings.train.clip,
+    )
+    if saved is not None:
+        saved.check_parameters(parameters)
+        saved.load([*model.weights, *optimizer.state_boxes()])
+        optimizer.mixin.load_state_dict(saved.state.mixins.get(plan.mixin.name, optimizer.mixin.state_dict()))
+    elif plan.origin is not None:
+        plan.origin.check_parameters(parameters)
+        plan.origin.load(model.weights)
+    else:
+        for weight in model.weights:
+            initialize(weight, initial[weight.name], settings.seed)
+    return Job(plan, model, optimizer, partitioner, parameters)
+
+
+def _check_memory(plan: Plan) -> None:
+    """Refuse a model whose weights and gradients alone cannot fit, before the machine starts to swap."""
+    if (least := state_bytes(plan.shape, plan.layout, plan.precision)) > 2 * plan.device.memory:
+        raise UserError(
+            f"model: {plan.shape.matrix_weights:,} parameters need about {least / 2**30:,.0f} GiB on each rank, "
+            f"and this one has {plan.device.memory / 2**30:.0f} GiB. Use more ranks or a smaller model; "
+            "`turnout check` sizes a run."
+        )

@@ -1,0 +1,53 @@
+"""The one wrapper that joins any optimizer to any mixin on any mesh."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from turnout.contracts.mesh import Weight
+from turnout.contracts.mixin import Mixin
+from turnout.contracts.optimizer import Optimizer
+
+
+@dataclass(frozen=True)
+class MixedOptimizer:
+    """Decides whether to step, and by what to divide the gradients. The update makes the only pass that writes."""
+
+    optimizer: Optimizer
+    mixin: Mixin
+    weights: Sequence[Weight]
+    clip: float | None
+
+    def squared_norm(self, grads: Sequence[Tensor]) -> Tensor:
+        """This rank's share of the squared norm of the whole, still scaled, gradient."""
+        owned = [grad for weight, grad in zip(self.weights, grads, strict=True) if weight.owned and grad.numel()]
+        if not owned:
+            return grads[0].new_zeros(())
+        if owned[0].is_cuda:
+            return torch.stack(torch._foreach_norm(owned)).square().sum()
+        return torch.stack([torch.dot(flat, flat) for flat in map(torch.flatten, owned)]).sum()
+
+    def step(self, grads: Sequence[Tensor], squared_norm: Tensor, lr: float) -> tuple[Tensor, Tensor]:
+        """Update the weights, given the sum of all ranks' shares. Returns the unscaled norm, and the skip decision."""
+        scale = self.mixin.get_grad_div_scale()
+        norm = squared_norm.sqrt() / scale
+        # Whatever a mixin says, a gradient that is not finite never reaches the weights.
+        skip = ~norm.isfinite() | self.mixin.should_skip_step(norm)
+        excess = ((norm + 1e-6) / self.clip).clamp(min=1) if self.clip else torch.ones_like(norm)
+        self.optimizer.step(grads, lr, scale * excess, skip)
+        self.mixin.pre_zero_grad()
+        return norm, skip
+
+    def state_boxes(self) -> list[Weight]:
+        """The optimizer's state as boxes named `<weight>:<key>`, which checkpoints treat like weights."""
+        boxes = []
+        for weight in self.weights:
+            for key, values in self.optimizer.state.get(weight.name, {}).items():
+                box = Weight(f"{weight.name}:{key}", weight.shape, values, weight.offset, weight.owned)
+                if values.ndim == 0:
+                    first = weight.owned and not any(weight.offset) and weight.values.numel() > 0
+                    box = replace(box, shape=(), offset=(), owned=first)
+                boxes.append(box)
+        return boxes

@@ -1,0 +1,142 @@
+"""A recipe with every `auto` decided for some hardware. Making one starts no process and allocates no model."""
+
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from importlib.metadata import version
+from platform import python_version
+from typing import Any
+
+from turnout.contracts.block import BlockBuilder
+from turnout.contracts.loss import LossBuilder
+from turnout.contracts.mesh import Layout
+from turnout.contracts.mixin import MixinBuilder
+from turnout.contracts.partitioner import Partitioner, Sampling
+from turnout.contracts.precision import DTYPE_NAMES, Precision
+from turnout.data.corpus import Data, open_data
+from turnout.hardware import Device, World
+from turnout.model.shape import ModelShape
+from turnout.recipe.architecture import model_sizes
+from turnout.recipe.recipe import RECORD, Choice, Recipe
+from turnout.runs.pretrained import Pretrained, open_pretrained
+from turnout.training.sizing import fitting_samples, sample_bytes, state_bytes
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What one rank will run."""
+
+    recipe: Recipe
+    world: World
+    device: Device
+    precision: Precision
+    mixin: Choice[MixinBuilder]
+    shape: ModelShape
+    layout: Layout
+    data: Data
+    origin: Pretrained | None
+    """The model that `model.init_from` names."""
+
+    @cached_property
+    def block(self) -> BlockBuilder:
+        """Resolved on demand, since that may build kernels."""
+        return self.recipe.block.options.resolve(self.device, self.precision)
+
+    @cached_property
+    def loss(self) -> LossBuilder:
+        return self.recipe.loss.options.resolve(self.device, self.precision)
+
+    @cached_property
+    def micro_batch(self) -> int:
+        """The most samples in one forward pass."""
+        train = self.recipe.settings.train
+        most = train.micro_batch
+        if most == "auto":
+            sizes = (self.shape, self.layout, self.precision)
+            logits = self.recipe.loss.options.holds_logits
+            sample = sample_bytes(*sizes, recompute=train.activation_checkpointing, logits=logits)
+            most = fitting_samples(self.device, state_bytes(*sizes), sample)
+            if self.layout.stages > 1:
+                # A pipeline is idle for much of a step unless it has several micro-batches for each stage.
+                most = min(most, max(1, self.rank_batch // (4 * self.layout.stages)))
+        return min(most, self.rank_batch)
+
+    @property
+    def rank_batch(self) -> int:
+        """The samples that each data rank reads in a step."""
+        return self.recipe.settings.train.global_batch // self.layout.data.size
+
+    @property
+    def step_tokens(self) -> int:
+        return self.recipe.settings.train.global_batch * self.shape.seq_len
+
+    @property
+    def compile(self) -> bool:
+        wanted = self.recipe.settings.train.compile
+        return self.block.prefers_compile(self.device) if wanted == "auto" else wanted
+
+    @property
+    def deterministic(self) -> bool:
+        return self.device.type == "cpu" or self.recipe.settings.train.deterministic is True
+
+    def partitioner(self, state: dict[str, Any]) -> Partitioner:
+        """The partitioner, given its saved state, or none for a new run."""
+        settings = self.recipe.settings
+        sampling = Sampling(self.data.samples, settings.train.global_batch, settings.seed, settings.data.shuffle)
+        return self.recipe.partitioner.options.build(sampling, self.layout.data, state)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The resolved recipe, which loads again as a recipe."""
+        recipe = self.recipe
+        resolved = recipe.to_dict()
+        resolved["device"] = self.device.type
+        resolved["model"] |= asdict(self.shape)
+        resolved["train"] |= {"micro_batch": self.micro_batch, "compile": self.compile}
+        resolved["train"]["deterministic"] = self.deterministic
+        resolved["mixin"] = self.mixin.to_dict()
+        resolved["block"] = replace(recipe.block, options=self.block).to_dict()
+        resolved["loss"] = replace(recipe.loss, options=self.loss).to_dict()
+        dtypes = {part: DTYPE_NAMES[dtype] for part, dtype in vars(self.precision).items()}
+        for kind, found in (("precision", {"dtype": dtypes["compute"]}), ("mesh", self.layout.axes)):
+            resolved[kind] |= {key: value for key, value in found.items() if resolved[kind].get(key) == "auto"}
+        packages = {offer.plugin: offer.origin for offer in recipe.registry.offers}
+        resolved[RECORD] = {
+            "versions": {"python": python_version()} | {name: version(name) for name in ("turnout", "torch")},
+            "plugins": packages,
+            "hardware": {"name": self.device.name, "nodes": self.world.nodes, "nproc": self.world.ranks_per_node},
+            "dtypes": dtypes,
+            "kernels": self.kernels,
+            "tokenizer": self.data.tokenizer.name if self.data.tokenizer else None,
+        }
+        return resolved
+
+    @property
+    def kernels(self) -> dict[str, str]:
+        """What runs each operation."""
+        attention = {"attention": self.block.attention_backend().name}
+        return attention | self.block.kernels_in_use() | self.loss.kernels_in_use()
+
+
+def make_plan(recipe: Recipe, world: World, device: Device, origin: Pretrained | None = None) -> Plan:
+    """Check that a recipe can run on this hardware, and open its data. `origin` stands in for `model.init_from`."""
+    precision, mixin = choose_precision(recipe, device)
+    if origin is None and recipe.settings.model.init_from is not None:
+        origin = open_pretrained(recipe.settings.model.init_from)
+    sizes = model_sizes(recipe, origin.shape if origin else None)
+    tokenizer = origin.tokenizer if origin else None
+    data = open_data(recipe, seq_len=sizes["seq_len"], model_tokenizer=tokenizer, vocab_size=sizes["vocab_size"])
+    shape = ModelShape(**sizes | {"vocab_size": data.vocab_size})
+    layout = recipe.mesh.options.layout(world, shape, recipe.block.options.split(shape))
+    return Plan(recipe, world, device, precision, mixin, shape, layout, data, origin)
+
+
+def choose_precision(recipe: Recipe, device: Device) -> tuple[Precision, Choice[MixinBuilder]]:
+    """The dtypes, and a mixin that suits them. `mixin: auto` is the one named like the dtype that needs it."""
+    precision = recipe.precision.options.build(device)
+    mixin = recipe.mixin(auto="fp16" if precision.needs_loss_scaling else DTYPE_NAMES[precision.compute])
+    if precision.needs_loss_scaling and not mixin.options.build(precision).scales_loss:
+        raise recipe.error(
+            "mixin",
+            f"fp16 gradients underflow without loss scaling, which '{mixin.name}' does not do. "
+            "Set mixin=auto, or choose another precision.dtype.",
+        )
+    return precision, mixin

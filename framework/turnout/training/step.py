@@ -1,0 +1,72 @@
+"""One optimizer step, and one pass over the validation data: the same code for every mesh and precision."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from turnout.contracts.mesh import Objective, ShardedModel
+from turnout.data.corpus import Data
+from turnout.data.loader import validation_batches
+from turnout.hardware import World
+from turnout.model.batch import IGNORE, Batch
+from turnout.training.assembly import Job
+from turnout.training.collective import sum_over_ranks
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a step came to. It is the same on every rank."""
+
+    metrics: dict[str, Any]
+    stop: bool
+    """Whether any rank was asked to stop."""
+
+
+class PendingStep:
+    """A step that the device may still be running. Only `outcome` waits for it."""
+
+    def __init__(self, step: int, lr: float, loss_scale: float, numbers: Tensor) -> None:
+        self._known = step, lr, loss_scale
+        self._numbers = numbers.to("cpu", non_blocking=True)
+        self._copied = torch.cuda.current_stream().record_event() if numbers.is_cuda else None
+
+    def outcome(self) -> Outcome:
+        if self._copied is not None:
+            self._copied.synchronize()
+        (step, lr, loss_scale), (loss, grad_norm, skipped, stop) = self._known, self._numbers.tolist()
+        metrics = {"step": step, "loss": finite(loss), "grad_norm": finite(grad_norm), "lr": lr}
+        return Outcome(metrics | {"skipped": bool(skipped), "loss_scale": loss_scale}, bool(stop))
+
+
+def train_step(job: Job, step: int, batch: Batch, stop: bool = False) -> PendingStep:
+    """Run a step on this data rank's samples. `stop` rides along on the step's reduction, so all ranks hear of it."""
+    plan, optimizer = job.plan, job.optimizer
+    recipe = plan.recipe
+    lr = recipe.optimizer.options.lr * recipe.schedule.options.factor(step, recipe.settings.train.steps)
+    loss_scale = optimizer.mixin.get_grad_div_scale()
+
+    # The loss is a sum over the global batch's real tokens, divided by their count: never a mean of means.
+    ranks_per_sample = plan.world.size // plan.layout.data.size
+    tokens = (sum_over_ranks((batch.labels != IGNORE).sum()) // ranks_per_sample).clamp(min=1).float()
+    share, grads = job.model.forward_backward(batch.split(plan.micro_batch), Objective(optimizer.mixin, tokens))
+
+    shares = torch.stack([share, optimizer.squared_norm(grads), torch.full_like(share, stop)])
+    loss_sum, squared_norm, stops = sum_over_ranks(shares)
+    grad_norm, skipped = optimizer.step(grads, squared_norm, lr)
+    return PendingStep(step, lr, loss_scale, torch.stack([loss_sum / tokens, grad_norm, skipped, stops]))
+
+
+def validation_loss(model: ShardedModel, data: Data, ranks: World, micro_batch: int, device: torch.device) -> float:
+    """The mean loss over every token of the validation data."""
+    total = torch.zeros((), dtype=torch.float64, device=device)
+    for batch in validation_batches(data, ranks=ranks, size=micro_batch, device=device):
+        total += model.forward([batch])
+    return sum_over_ranks(total).item() / data.validation_tokens
+
+
+def finite(value: float) -> float | None:
+    """JSON has no NaN or infinity, so they are written as null."""
+    return value if math.isfinite(value) else None

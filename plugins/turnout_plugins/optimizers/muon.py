@@ -1,0 +1,82 @@
+"""Muon for the blocks' matrices, and AdamW for everything else."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from turnout.api import Optimizer, Precision, Weight
+from turnout_plugins.optimizers.adamw import AdamW, Beta, FusedAdamW
+
+_QUINTIC = (3.4445, -4.7750, 2.0315)
+"""Keller Jordan's coefficients, which lift small singular values fastest and leave all of them near 1."""
+_ADAMW_RMS = 0.2
+"""The typical size of an AdamW update. Muon's is scaled to match, so that one `lr` suits both."""
+_STACK_ELEMENTS = 2**24
+"""Matrices of one shape are orthogonalized together, up to this many elements."""
+
+
+class Muon(AdamW):
+    """Orthogonalized Nesterov momentum for the blocks' matrices. AdamW's options apply to the other weights."""
+
+    momentum: Beta = 0.95
+    """The decay rate of the matrices' momentum."""
+    ns_steps: Annotated[int, Field(gt=0, le=100)] = 5
+    """Newton-Schulz iterations."""
+
+    def build(self, weights: Sequence[Weight], precision: Precision) -> Optimizer:
+        # fp16 has too little range for the iteration.
+        return MuonWithAdamW(self, weights, torch.bfloat16 if precision.compute == torch.bfloat16 else torch.float32)
+
+
+def orthogonalize(matrices: Tensor, steps: int, dtype: torch.dtype) -> Tensor:
+    """Bring the singular values of each of (count, rows, columns) matrices near 1, computing in `dtype`."""
+    tall = matrices.shape[1] > matrices.shape[2]
+    x = (matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)).to(dtype)
+    a, b, c = _QUINTIC
+    for _ in range(steps):
+        gram = x.mT @ x if tall else x @ x.mT
+        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        polynomial.diagonal(dim1=1, dim2=2).add_(a)
+        x = x @ polynomial if tall else polynomial @ x
+    return x
+
+
+class MuonWithAdamW(Optimizer):
+    """Each rank orthogonalizes whole matrices and keeps its box, so the update does not depend on the mesh."""
+
+    def __init__(self, options: Muon, weights: Sequence[Weight], dtype: torch.dtype) -> None:
+        self._options, self._weights, self._dtype = options, weights, dtype
+        hidden = [n for n, weight in enumerate(weights) if weight.name.startswith("blocks.") and len(weight.shape) == 2]
+        self._others = sorted(set(range(len(weights))) - set(hidden))
+        self._stacks = list(_stacks(weights, hidden))
+        self._adamw = FusedAdamW(options, [weights[n] for n in self._others])
+        self.state = {weights[n].name: {"momentum": torch.zeros_like(weights[n].values)} for n in hidden}
+        self.state |= self._adamw.state
+
+    def step(self, grads: Sequence[Tensor], lr: float, divisor: Tensor, skip: Tensor) -> None:
+        if skip:
+            return
+        options = self._options
+        self._adamw.step([grads[n] for n in self._others], lr, divisor, skip)
+        for stack in self._stacks:
+            weights, directions = [self._weights[n] for n in stack], []
+            for weight, grad in zip(weights, (grads[n].div_(divisor) for n in stack), strict=True):
+                momentum = self.state[weight.name]["momentum"].lerp_(grad, 1 - options.momentum)
+                directions.append(weight.gather(grad.lerp_(momentum, options.momentum)))
+            updates = orthogonalize(torch.stack(directions), options.ns_steps, self._dtype)
+            size = lr * _ADAMW_RMS * max(weights[0].shape) ** 0.5
+            for weight, update in zip(weights, updates, strict=True):
+                weight.values.mul_(1 - lr * options.weight_decay).sub_(weight.part(update), alpha=size)
+
+
+def _stacks(weights: Sequence[Weight], indices: Sequence[int]) -> Iterator[list[int]]:
+    by_shape = defaultdict(list)
+    for index in indices:
+        by_shape[weights[index].shape].append(index)
+    for (rows, columns), alike in by_shape.items():
+        most = max(1, _STACK_ELEMENTS // (rows * columns))
+        yield from (alike[start : start + most] for start in range(0, len(alike), most))
