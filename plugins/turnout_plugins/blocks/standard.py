@@ -8,7 +8,6 @@ from torch.nn import functional as F
 from turnout.api import (
     STANDARD_LAYOUT,
     Attention,
-    BlockBuilder,
     Context,
     Dropout,
     Linear,
@@ -19,6 +18,7 @@ from turnout.api import (
     rotate,
     unpack,
 )
+from turnout_plugins.blocks.attention import WithAttention
 
 
 def _into_stream(inputs: int, shape: ModelShape) -> Linear:
@@ -83,7 +83,7 @@ def _biased(x: Tensor, bias: Tensor | None) -> Tensor:
     return x if bias is None else x + bias
 
 
-class Standard(BlockBuilder):
+class Standard(WithAttention):
     """A pre-norm GPT block in plain PyTorch."""
 
     layout = STANDARD_LAYOUT

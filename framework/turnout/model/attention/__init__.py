@@ -1,0 +1,52 @@
+"""Attention on PyTorch's own kernels, for every mask, in memory that is linear in the length."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from turnout.model.attention.kernels import fastest_kernel
+from turnout.model.attention.pieces import Piece
+from turnout.model.attention.piecewise import Gradients, PiecewiseAttention
+from turnout.model.batch import Mask
+
+
+class TorchAttention(PiecewiseAttention):
+    """cuDNN, flash or memory-efficient attention on a GPU, and PyTorch's tiled kernel on a CPU."""
+
+    name = "torch"
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask) -> Tensor:
+        plain = not mask.offset and mask.starts is None and query.shape[1] == key.shape[1]
+        if not (plain and _stays_fused(query, key)):
+            return super().attend(query, key, value, mask)
+        heads = (part.transpose(1, 2) for part in (query, key, value))
+        grouped = query.shape[2] != key.shape[2]
+        return F.scaled_dot_product_attention(*heads, is_causal=True, enable_gqa=grouped).transpose(1, 2)
+
+    def forward_piece(
+        self, query: Tensor, key: Tensor, value: Tensor, piece: Piece, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        return fastest_kernel(query, key, value, piece)(piece, scale).forward(query, key, value)
+
+    def backward_piece(
+        self,
+        grad: Tensor,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        piece: Piece,
+        scale: float,
+    ) -> Gradients:
+        return fastest_kernel(query, key, value, piece)(piece, scale).backward(grad, query, key, value, out, lse)
+
+
+def _stays_fused(query: Tensor, key: Tensor) -> bool:
+    """Whether PyTorch's public function has a fused kernel for these inputs. Without one it writes out the scores."""
+    if not query.is_cuda:
+        return True
+    head_dim = query.shape[3]
+    if query.shape[2] == key.shape[2]:
+        return head_dim % 8 == 0
+    return query.dtype.itemsize == 2 and head_dim <= 128 and torch.cuda.get_device_capability(query.device) >= (8, 0)
