@@ -10,9 +10,17 @@ from turnout.contracts.loss import Head, Loss, LossBuilder
 from turnout.contracts.mesh import Layout, Mesh, MeshBuilder, Objective, ShardedModel, Weight
 from turnout.contracts.mixin import Mixin, MixinBuilder
 from turnout.contracts.optimizer import Optimizer, OptimizerBuilder
-from turnout.contracts.partitioner import Partitioner, PartitionerBuilder, Sampling
+from turnout.contracts.partitioner import INITIAL_NODES, Partitioner, PartitionerBuilder, Sampling
 from turnout.contracts.precision import DTYPE_NAMES, DTYPES, DtypeName, Precision, PrecisionPolicy
 from turnout.contracts.schedule import Schedule
+from turnout.contracts.source import Claim, DataSource, Ids, TokenStream
+from turnout.data.cache import cached_file, cached_text
+from turnout.data.documents import TextFormat
+from turnout.data.files import list_files, reading, refuse_mixed_splits
+from turnout.data.prepared import MANIFEST, UNFINISHED, open_prepared
+from turnout.data.progress import progress
+from turnout.data.streams import Concatenation, MappedFile, TokenFile
+from turnout.data.tokenizer import Tokenizer, load_tokenizer
 from turnout.errors import RunError, UserError
 from turnout.hardware import Device, World
 from turnout.locations import cache_folder, shipped
@@ -40,18 +48,25 @@ __all__ = [
     "DTYPE_NAMES",
     "GPT",
     "IGNORE",
+    "INITIAL_NODES",
+    "MANIFEST",
     "STANDARD_LAYOUT",
+    "UNFINISHED",
     "Attention",
     "AttentionBackend",
     "Auto",
     "Batch",
     "BlockBuilder",
+    "Claim",
+    "Concatenation",
     "Context",
+    "DataSource",
     "Device",
     "Dropout",
     "DtypeName",
     "Embedding",
     "Head",
+    "Ids",
     "Layout",
     "Linear",
     "LocalModel",
@@ -59,6 +74,7 @@ __all__ = [
     "LoggerBuilder",
     "Loss",
     "LossBuilder",
+    "MappedFile",
     "Mask",
     "Mesh",
     "MeshBuilder",
@@ -82,14 +98,26 @@ __all__ = [
     "Schedule",
     "ShardedModel",
     "Split",
+    "TextFormat",
+    "TokenFile",
+    "TokenStream",
+    "Tokenizer",
     "TorchAttention",
     "UserError",
     "Weight",
     "World",
     "cache_folder",
+    "cached_file",
+    "cached_text",
     "dropout_mask",
     "fold",
+    "list_files",
+    "load_tokenizer",
     "named_key",
+    "open_prepared",
+    "progress",
+    "reading",
+    "refuse_mixed_splits",
     "rotary_angles",
     "rotate",
     "shipped",

@@ -10,13 +10,16 @@ from numpy.typing import NDArray
 from turnout.hardware import World
 from turnout.plugins.options import Options
 
+INITIAL_NODES = "initial_nodes"
+"""The key under which a state keeps the node count of the run's first launch, if it needs that."""
+
 
 @dataclass(frozen=True)
 class Sampling:
     """What a run draws, whatever the hardware."""
 
     samples: int
-    """In one epoch."""
+    """In one epoch of one source. Each source of a mixture gets a partitioner of its own."""
     global_batch: int
     seed: int
     shuffle: bool

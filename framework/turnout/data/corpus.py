@@ -1,0 +1,210 @@
+"""Open all that a recipe reads, and check it before training starts."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+from turnout.contracts.partitioner import Partitioner, Sampling
+from turnout.contracts.source import TokenStream
+from turnout.data.mixture import Mixture, turns
+from turnout.data.sources import Entry, agreed_tokenizer, blame, find_entries
+from turnout.data.span import MAX_SCANNED_TOKENS, Span, Survey, survey
+from turnout.data.tokenizer import Tokenizer
+from turnout.errors import UserError
+from turnout.hardware import World
+from turnout.recipe.recipe import Recipe
+
+_MAX_VOCABULARY = 2**24
+
+
+@dataclass(frozen=True)
+class Data:
+    """A run's training and validation data. Sample ids run through the training sources one after another."""
+
+    recipe: Recipe
+    train: Sequence[Span]
+    weights: Sequence[float]
+    validation: Sequence[Span]
+    seq_len: int
+    vocab_size: int
+    tokenizer: Tokenizer | None
+    fingerprint: str
+    """Of the training tokens, their weights and the part held out, wherever and however they are stored."""
+    notes: list[str]
+    """For the run's header."""
+
+    @property
+    def samples(self) -> int:
+        """In one pass over every training source."""
+        return sum(span.samples for span in self.train)
+
+    @property
+    def tokens(self) -> int:
+        return sum(span.stop - span.start for span in self.train)
+
+    @property
+    def validation_tokens(self) -> int:
+        """Those that have a loss, which is all but the first of each source."""
+        return sum(span.labels for span in self.validation)
+
+    @property
+    def mask_documents(self) -> bool:
+        return self.recipe.settings.data.mask_documents
+
+    def partitioner(self, ranks: World, state: dict[str, Any]) -> Partitioner:
+        """The recipe's partitioner on this data, for these data ranks. `state` is empty in a new run."""
+        settings, build = self.recipe.settings, self.recipe.partitioner.options.build
+        sizes = [span.samples for span in self.train]
+        # Sources of one size would otherwise be shuffled alike.
+        seeds = [(settings.seed + (index << 40)) % 2**63 for index in range(len(sizes))]
+        orders = [
+            build(Sampling(size, settings.train.global_batch, seed, settings.data.shuffle), ranks, state)
+            for size, seed in zip(sizes, seeds, strict=True)
+        ]
+        return orders[0] if len(orders) == 1 else Mixture(orders, turns(self.weights), [0, *accumulate(sizes[:-1])])
+
+
+def open_data(
+    recipe: Recipe, *, seq_len: int, model_tokenizer: Tokenizer | None = None, vocab_size: int | None = None
+) -> Data:
+    """A recipe's data. `vocab_size` is the recipe's or the imported model's, if either gives one."""
+    if not recipe.settings.data.train:
+        raise recipe.error("data.train", "name the data to train on, such as data.train=corpus.txt.")
+    return _open(recipe, seq_len, model_tokenizer, vocab_size, training=True)
+
+
+def open_validation(
+    recipe: Recipe, *, seq_len: int, model_tokenizer: Tokenizer | None = None, vocab_size: int | None = None
+) -> Data:
+    """The validation data alone. The training data is needed only where `val_fraction` holds out a part of it."""
+    settings = recipe.settings.data
+    if not (settings.val or (settings.val_fraction and settings.train)):
+        raise recipe.error("data.val", "there is no validation data. Name some, such as data.val=held_out.txt.")
+    return _open(recipe, seq_len, model_tokenizer, vocab_size, training=False)
+
+
+def _open(recipe: Recipe, seq_len: int, of_model: Tokenizer | None, vocab_size: int | None, *, training: bool) -> Data:
+    settings = recipe.settings.data
+    listed = find_entries(recipe, "train") if training or settings.val_fraction else []
+    entries = [*listed, *find_entries(recipe, "val")]
+    agreed = agreed_tokenizer(recipe, entries, of_model)
+    streams = [_open_stream(entry, agreed) for entry in entries]
+    tokenizer = agreed or next((stream.tokenizer for stream in streams if stream.tokenizer), None)
+    vocab_size = _given_vocabulary(recipe, tokenizer, vocab_size)
+    # Where text alone chose the tokenizer, token files beside it must fit that one, or they were made by another.
+    bound = tokenizer.vocab_size if tokenizer and not agreed else vocab_size or _MAX_VOCABULARY
+    surveys = [
+        *_survey(entries[: len(listed)], streams, bound),
+        *_survey(entries[len(listed) :], streams[len(listed) :], bound),
+    ]
+    notes = [note for stream in streams for note in stream.notes]
+    if vocab_size is None:
+        bound = vocab_size = _vocabulary_of(recipe, surveys)
+        notes.append(f"No tokenizer is named, so the vocabulary is the data's largest id plus one: {vocab_size:,}.")
+    marker = _end_of_document(recipe, tokenizer, streams, vocab_size)
+
+    train, validation = [], []
+    for index, (entry, stream) in enumerate(zip(entries, streams, strict=True)):
+        cut = stream.length - round(stream.length * (settings.val_fraction or 0)) if index < len(listed) else 0
+        with blame(entry.node, entry.key):
+            if training and index < len(listed):
+                train.append(_long_enough(Span(stream, 0, cut, seq_len, bound, marker)))
+            if settings.val_fraction or index >= len(listed):
+                validation.append(_scorable(Span(stream, cut, stream.length, seq_len, bound, marker)))
+    weights = [entry.weight or span.samples for entry, span in zip(listed, train, strict=False)]
+    notes += _repetition(recipe, train, weights)
+    fingerprint = _fingerprint(train, surveys, weights, masked=settings.mask_documents)
+    return Data(recipe, train, weights, validation, seq_len, vocab_size, tokenizer, fingerprint, notes)
+
+
+def _open_stream(entry: Entry, tokenizer: Tokenizer | None) -> TokenStream:
+    with blame(entry.node, entry.key):
+        stream = entry.source.open(tokenizer)
+        if not stream.length:
+            raise UserError(f"{stream.name} is empty. Give data that has some tokens.")
+    return stream
+
+
+def _survey(entries: Sequence[Entry], streams: Sequence[TokenStream], bound: int) -> Iterator[Survey]:
+    for entry, stream in zip(entries, streams, strict=False):
+        with blame(entry.node, entry.key):
+            found = survey(stream, bound, complete=stream.length * len(entries) <= MAX_SCANNED_TOKENS)
+        yield found
+
+
+def _given_vocabulary(recipe: Recipe, tokenizer: Tokenizer | None, vocab_size: int | None) -> int | None:
+    if tokenizer and vocab_size and vocab_size < tokenizer.vocab_size:
+        raise recipe.error(
+            "model.vocab_size",
+            f"a vocabulary of {vocab_size:,} is too small for the {tokenizer.vocab_size:,} token ids of the tokenizer "
+            f"'{tokenizer.name}'. Raise it, or leave it at auto.",
+        )
+    return vocab_size or (tokenizer.vocab_size if tokenizer else None)
+
+
+def _vocabulary_of(recipe: Recipe, surveys: Sequence[Survey]) -> int:
+    largest = max(found.largest_id for found in surveys)
+    if not all(found.complete for found in surveys):
+        raise recipe.error(
+            "model.vocab_size",
+            f"the data names no tokenizer, and is too large to search for its largest id (it has {largest:,} at "
+            "least). Set model.vocab_size or data.tokenizer.",
+        )
+    return largest + 1
+
+
+def _end_of_document(
+    recipe: Recipe, tokenizer: Tokenizer | None, streams: Sequence[TokenStream], vocab_size: int
+) -> int | None:
+    settings = recipe.settings.data
+    marker = tokenizer.end_of_document if tokenizer and settings.end_of_document is None else settings.end_of_document
+    if marker is not None and marker >= vocab_size:
+        raise recipe.error("data.end_of_document", f"the id {marker} is outside the vocabulary of {vocab_size:,}.")
+    for stream in streams:
+        if settings.mask_documents and marker is None and stream.document_ends is None:
+            raise recipe.error(
+                "data.mask_documents",
+                f"nothing says where the documents of {stream.name} end. Set data.end_of_document to the id "
+                "that ends one, or data.tokenizer to a tokenizer that has such a token.",
+            )
+    return marker
+
+
+def _long_enough(span: Span) -> Span:
+    if span.samples < 1:
+        raise UserError(
+            f"{span.stream.name} has {span.stop:,} tokens to train on, and one sample needs {span.seq_len + 1:,}. "
+            "Give more data, or lower model.seq_len."
+        )
+    return span
+
+
+def _scorable(span: Span) -> Span:
+    if span.labels < 1:
+        raise UserError(
+            f"{span.stream.name} gives {span.stop - span.start} token(s) to validate on, and a loss needs 2. "
+            "Give more data, or raise data.val_fraction."
+        )
+    return span
+
+
+def _repetition(recipe: Recipe, train: Sequence[Span], weights: Sequence[float]) -> Iterator[str]:
+    settings = recipe.settings.train
+    for span, weight in zip(train, weights, strict=True):
+        share = weight / sum(weights)
+        if (epochs := settings.steps * settings.global_batch * share / span.samples) > 1:
+            within = ", even within a batch" if settings.global_batch * share > span.samples else ""
+            yield f"{span.stream.name} has {span.samples:,} sample(s), which repeat{within}: {epochs:,.2f} epochs."
+
+
+def _fingerprint(train: Sequence[Span], surveys: Sequence[Survey], weights: Sequence[float], *, masked: bool) -> str:
+    digest = hashlib.sha256(" ".join(map(str, turns(weights))).encode())
+    for span, found in zip(train, surveys, strict=False):
+        digest.update(f" {found.digest} {span.stop}".encode())
+        if masked:
+            digest.update(f" {span.end_of_document}".encode())
+            if (ends := span.stream.document_ends) is not None:
+                digest.update(ends[:: len(ends) // 2**16 + 1].tobytes())
+    return digest.hexdigest()[:16]

@@ -1,0 +1,123 @@
+"""Batches on the device, read ahead of the steps that use them.
+
+A thread reads many steps' samples at a time, in NumPy. So a short step pays microseconds for its batch, and the
+thread rarely wants the interpreter, and never a share of PyTorch's thread pool.
+"""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from itertools import islice
+from operator import itemgetter
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from turnout.contracts.partitioner import Partitioner
+from turnout.data.corpus import Data
+from turnout.data.span import Span
+from turnout.errors import RunError
+from turnout.hardware import World
+from turnout.model.batch import IGNORE, Batch
+from turnout.model.random import sample_keys
+
+_TOKENS_PER_READ = 2**17
+_READS_AHEAD = 3
+
+_Arrays = dict[str, NDArray[np.int64]]
+"""The arguments of `Batch.from_windows`."""
+
+
+def training_batches(
+    data: Data, partitioner: Partitioner, *, rank: int, steps: range, seed: int, dropout: bool, device: torch.device
+) -> closing[Generator[Batch, None, None]]:
+    """A context that gives this data rank's whole batch for each step. An error comes at the step it belongs to."""
+
+    def read(some_steps: range) -> _Arrays:
+        positions = np.concatenate([partitioner.deal(step, rank) for step in some_steps])
+        arrays = read_samples(data, partitioner.order(positions))
+        return {**arrays, "keys": sample_keys(seed, positions)} if dropout else arrays
+
+    return closing(_read_ahead(read, steps, len(partitioner.deal(1, rank)), data.seq_len, device))
+
+
+def validation_batches(data: Data, *, ranks: World, size: int, device: torch.device) -> Iterator[Batch]:
+    """This data rank's share of the validation data. Over the ranks, every token is a label exactly once.
+
+    All ranks get the same number of batches, of one size up to `size`, padded with `IGNORE`.
+    """
+    counts = [-(-span.labels // data.seq_len) for span in data.validation]
+    per_rank = -(-sum(counts) // ranks.size)
+    batches = -(-per_rank // size)
+    rows = -(-per_rank // max(batches, 1))
+
+    def read(numbers: range) -> _Arrays:
+        samples = np.arange(numbers.start * rows, numbers.stop * rows) * ranks.size + ranks.rank
+        return _read(data, data.validation, counts, samples)
+
+    return _read_ahead(read, range(batches), rows, data.seq_len, device)
+
+
+def read_samples(data: Data, ids: NDArray[np.int64]) -> _Arrays:
+    """The (len(ids), seq_len + 1) `windows` of these training samples, and their `starts` if documents are masked."""
+    if not 0 <= ids.min() <= ids.max() < data.samples:
+        raise RunError(f"The partitioner gave sample ids from {ids.min()} to {ids.max()}, of {data.samples} samples.")
+    return _read(data, data.train, [span.samples for span in data.train], ids)
+
+
+def _read(data: Data, spans: Sequence[Span], counts: Sequence[int], ids: NDArray[np.int64]) -> _Arrays:
+    """Ids run through the spans, `counts` of them in each. What lies past the end of a span, or of all, is padding."""
+    windows = np.full((len(ids), data.seq_len + 1), IGNORE, np.int64)
+    arrays = {"windows": windows}
+    if data.mask_documents:
+        arrays["starts"] = np.zeros((len(ids), data.seq_len), np.int64)
+    for span, count in zip(spans, counts, strict=True):
+        rows = np.flatnonzero((ids >= 0) & (ids < count))
+        whole = ids[rows] < span.samples
+        for some, labels in ((rows[whole], data.seq_len), (rows[~whole], span.labels % data.seq_len)):
+            if len(some):
+                windows[some, : labels + 1] = span.read(ids[some], labels + 1)
+        if data.mask_documents and len(rows):
+            arrays["starts"][rows] = span.document_starts(ids[rows], windows[rows, :-1])
+        ids = ids - count
+    return arrays
+
+
+def _read_ahead(
+    read: Callable[[range], _Arrays], numbers: range, rows: int, seq_len: int, device: torch.device
+) -> Generator[Batch, None, None]:
+    """The batches with these numbers, of `rows` samples each, from a function that reads a range of them."""
+
+    def stage(group: range) -> dict[str, Tensor]:
+        tensors = {name: torch.from_numpy(array) for name, array in read(group).items()}
+        if device.type != "cuda":
+            return tensors
+        # Without this, pinning from a new thread would open a context on GPU 0.
+        with torch.cuda.device(device):
+            return {name: tensor.pin_memory() for name, tensor in tensors.items()}
+
+    def deliver(tensors: dict[str, Tensor]) -> Iterator[Batch]:
+        whole = Batch.from_windows(**{name: value.to(device, non_blocking=True) for name, value in tensors.items()})
+        return (whole.map(itemgetter(slice(row, row + rows))) for row in range(0, len(whole), rows))
+
+    together = max(1, _TOKENS_PER_READ // max(1, rows * seq_len))
+    groups = (numbers[first : first + together] for first in range(0, len(numbers), together))
+    reader = ThreadPoolExecutor(1, "turnout-loader")
+    ahead: deque[tuple[range, Future[dict[str, Tensor]]]] = deque()
+    try:
+        while True:
+            ahead.extend((group, reader.submit(stage, group)) for group in islice(groups, _READS_AHEAD - len(ahead)))
+            if not ahead:
+                return
+            group, future = ahead.popleft()
+            if future.exception() is None:
+                yield from deliver(future.result())
+            else:
+                # The batches before the faulty one are good.
+                for index in range(len(group)):
+                    yield from deliver(stage(group[index : index + 1]))
+    finally:
+        reader.shutdown(cancel_futures=True)

@@ -1,0 +1,56 @@
+"""Weighted mixing, as a function of the position in the run's order.
+
+Each position belongs to one source, and the sources take turns as evenly as their weights allow. Each source
+goes through epochs of its own, so none of its samples comes twice before all have come once.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from turnout.contracts.partitioner import Partitioner
+
+_MAX_DENOMINATOR = 2**31
+"""Keeps the products below within 63 bits."""
+
+
+def turns(weights: Sequence[float]) -> list[Fraction]:
+    """For each source, the fraction that it takes of the positions that the sources before it leave."""
+    exact = [Fraction(str(weight)) for weight in weights]
+    return [(weight / sum(exact[n:])).limit_denominator(_MAX_DENOMINATOR) for n, weight in enumerate(exact)]
+
+
+@dataclass(frozen=True)
+class Mixture(Partitioner):
+    """The orders of several sources, interleaved. Sample ids run through the sources one after another."""
+
+    orders: Sequence[Partitioner]
+    turns: Sequence[Fraction]
+    first_ids: Sequence[int]
+
+    def order(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        ids, unfilled = np.empty_like(positions), np.arange(len(positions))
+        for source, turn, first_id in zip(self.orders, self.turns, self.first_ids, strict=True):
+            before = _taken(positions, turn)
+            own = _taken(positions + 1, turn) > before
+            if own.any():
+                ids[unfilled[own]] = first_id + source.order(before[own])
+            positions, unfilled = (positions - before)[~own], unfilled[~own]
+        return ids
+
+    def deal(self, step: int, rank: int) -> NDArray[np.int64]:
+        return self.orders[0].deal(step, rank)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.orders[0].state_dict()
+
+
+def _taken(count: NDArray[np.int64], turn: Fraction) -> NDArray[np.int64]:
+    """How many of the first `count` positions a source takes: `count * turn`, rounded."""
+    periods, rest = np.divmod(count, turn.denominator)
+    taken: NDArray[np.int64] = periods * turn.numerator
+    return taken + (rest * turn.numerator + turn.denominator // 2) // turn.denominator

@@ -1,0 +1,133 @@
+"""The prepared folder: a corpus as tokens, with its document ends and its tokenizer.
+
+The manifest is written last, by renaming the file that marks the folder as unfinished.
+"""
+
+import hashlib
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
+
+from turnout.contracts.source import Ids, TokenStream
+from turnout.data.documents import TextFormat, read_documents
+from turnout.data.encoding import encode_documents
+from turnout.data.files import reading, signature
+from turnout.data.progress import progress
+from turnout.data.streams import TokenFile
+from turnout.data.tokenizer import FILES, Tokenizer, load_tokenizer
+from turnout.errors import UserError
+
+VERSION = 1
+MANIFEST, UNFINISHED = "prepared.json", "prepared.unfinished"
+_TOKENS, _ENDS = "tokens.raw", "document_ends.raw"
+_CONTENTS = (_TOKENS, _ENDS, *FILES)
+
+
+class _Versioned(BaseModel):
+    version: int
+
+
+class Manifest(_Versioned):
+    """What a prepared folder holds."""
+
+    tokenizer: str
+    dtype: Literal["uint8", "uint16", "uint32"]
+    """Of the tokens, little-endian. Document ends are little-endian int64."""
+    tokens: PositiveInt
+    documents: PositiveInt
+    empty_documents: NonNegativeInt
+    """Those that had no tokens, and were left out."""
+    sha256: str
+    """Of the tokens."""
+    inputs: str
+    """A hash of the text, its format and the tokenizer: all that decides the content."""
+
+
+def write_prepared(
+    folder: Path, files: Sequence[Path], form: TextFormat, tokenizer: Tokenizer, inputs: str
+) -> Manifest:
+    """Tokenize the files into a folder that is new, empty or unfinished. The caller holds its lock."""
+    before = [signature(file) for file in files]
+    created = not folder.exists()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / UNFINISHED).touch()
+        with progress("Tokenizing", sum(file.stat().st_size for file in files)) as report:
+            runs = encode_documents(read_documents(files, form, report), tokenizer)
+            counts = _write_tokens(folder, runs, tokenizer)
+        if not counts["tokens"]:
+            others = f", and so are the {len(files) - 1} other files" if len(files) > 1 else ""
+            raise UserError(f"{files[0]} is empty of text{others}. Give a file that has some.")
+        for file, earlier in zip(files, before, strict=True):
+            if signature(file) != earlier:
+                raise UserError(f"{file} changed while it was being read. Try again once it is complete.")
+        tokenizer.save(folder)
+        manifest = Manifest(version=VERSION, tokenizer=Path(tokenizer.name).name, inputs=inputs, **counts)
+        (folder / UNFINISHED).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
+        for name in (*_CONTENTS, UNFINISHED):
+            with (folder / name).open("rb") as written:
+                os.fsync(written.fileno())
+        (folder / UNFINISHED).replace(folder / MANIFEST)
+    except BaseException as error:
+        with suppress(OSError):
+            for name in (*_CONTENTS, UNFINISHED):
+                (folder / name).unlink(missing_ok=True)
+            if created:
+                folder.rmdir()
+        if isinstance(error, OSError):
+            raise UserError(f"Cannot write {folder}: {error.strerror}. Make room, or use another folder.") from error
+        raise
+    return manifest
+
+
+def _write_tokens(folder: Path, runs: Iterable[tuple[Ids, bool]], tokenizer: Tokenizer) -> dict[str, Any]:
+    dtype = np.min_scalar_type(tokenizer.vocab_size - 1).newbyteorder("<")
+    marker = b"" if tokenizer.end_of_document is None else np.array(tokenizer.end_of_document, dtype).tobytes()
+    digest, size, document_start, documents, empty = hashlib.sha256(), 0, 0, 0, 0
+    with (folder / _TOKENS).open("wb", 2**20) as tokens, (folder / _ENDS).open("wb") as ends:
+        for ids, last in runs:
+            data = ids.astype(dtype, copy=False).tobytes()
+            if last and size + len(data) == document_start:
+                empty += 1
+                continue
+            data += marker if last else b""
+            digest.update(data)
+            size += tokens.write(data)
+            if last:
+                ends.write((size // dtype.itemsize).to_bytes(8, "little"))
+                document_start, documents = size, documents + 1
+    counts = {"tokens": size // dtype.itemsize, "documents": documents, "empty_documents": empty}
+    return {"dtype": dtype.name, "sha256": digest.hexdigest(), **counts}
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    if not path.exists() and (folder / UNFINISHED).exists():
+        raise UserError(f"{folder} is incomplete: `turnout prepare` is still at work, or was stopped. Run it again.")
+    with reading(path):
+        text = path.read_bytes()
+    try:
+        if (version := _Versioned.model_validate_json(text).version) != VERSION:
+            raise UserError(f"{folder} has format version {version}, and this Turnout reads {VERSION}. Upgrade it.")
+        return Manifest.model_validate_json(text)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        reason = ": ".join([*map(str, problem["loc"]), problem["msg"]])
+        raise UserError(f"{path} is damaged ({reason}). Copy or prepare the folder again.") from error
+
+
+def open_prepared(folder: Path) -> TokenStream:
+    """A prepared folder's tokens, with its tokenizer and document ends."""
+    manifest = read_manifest(folder)
+    stream = TokenFile(folder / _TOKENS, np.dtype(manifest.dtype).newbyteorder("<"), length=manifest.tokens)
+    ends = TokenFile(folder / _ENDS, "<i8", length=manifest.documents).read(0, manifest.documents)
+    if ends[-1] != manifest.tokens:
+        raise UserError(f"{folder / _ENDS} is damaged. Copy or prepare the folder again.")
+    stream.name, stream.digest, stream.tokenizer = str(folder), manifest.sha256, load_tokenizer(folder)
+    stream.document_ends = ends.astype(np.int64, copy=False)
+    return stream

@@ -1,0 +1,104 @@
+"""From a recipe's `data.train` and `data.val` to the sources that read them, and to the run's one tokenizer."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from turnout.contracts.source import Claim, DataSource
+from turnout.data.files import list_files
+from turnout.data.settings import SourceSettings
+from turnout.data.tokenizer import Tokenizer, load_tokenizer
+from turnout.errors import UserError
+from turnout.plugins.registry import Registry
+from turnout.recipe.document import Node
+from turnout.recipe.layers import as_component, as_list
+from turnout.recipe.recipe import Recipe
+from turnout.recipe.validation import validate
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One item of `data.train` or `data.val`, with the source that reads it."""
+
+    key: str
+    node: Node
+    source: DataSource
+    weight: float | None
+
+
+@contextmanager
+def blame(node: Node, key: str) -> Iterator[None]:
+    """Add to a user's error where in the recipe its subject was named."""
+    try:
+        yield
+    except UserError as error:
+        raise node.error(key, str(error)) from error
+
+
+def find_entries(recipe: Recipe, split: str) -> list[Entry]:
+    """The sources of `train` or `val`, with their options validated."""
+    listed: Sequence[SourceSettings] = getattr(recipe.settings.data, split)
+    if not listed:
+        return []
+    nodes = as_list(as_component(as_component(recipe.tree)["data"])[split])
+    return [_entry(f"data.{split}", *pair, recipe.registry) for pair in zip(nodes, listed, strict=True)]
+
+
+def _entry(key: str, node: Node, settings: SourceSettings, registry: Registry) -> Entry:
+    with blame(node, key):
+        if settings.source is not None:
+            kind = registry.find("source", settings.source).load()
+        else:
+            assert settings.path is not None
+            kind = _claimant(settings.path, registry)
+    options = {name: option for name, option in as_component(node).items() if name in (settings.model_extra or ())}
+    if settings.path is not None:
+        options["path"] = Node(str(settings.path), node.origin, literal=True)
+    source = validate(kind, replace(node, content=options), key, [f"{key}.source", f"{key}.weight"])
+    return Entry(key, node, source, settings.weight)
+
+
+def _claimant(path: Path, registry: Registry) -> type[DataSource]:
+    files = list_files(path)
+    claims: dict[Claim, dict[str, type[DataSource]]] = {}
+    broken = []
+    for offer in registry.of_kind("source"):
+        try:
+            kind = offer.load()
+            claims.setdefault(kind.claim(files), {})[offer.qualified_name] = kind
+        except Exception as error:  # A broken plugin fails only the recipes that need it.
+            broken.append(f"The source '{offer.qualified_name}' is broken: {error}")
+    surest = max(claims, default=Claim.NO)
+    if surest == Claim.NO:
+        raise UserError("\n".join([f"no source reads {path}. See `turnout plugins`.", *broken]))
+    if len(claims[surest]) > 1:
+        names = " or ".join(claims[surest])
+        raise UserError(f"{path} could be read by {names}. Choose one with {{path: ..., source: ...}}.")
+    return next(iter(claims[surest].values()))
+
+
+def agreed_tokenizer(recipe: Recipe, entries: Sequence[Entry], of_model: Tokenizer | None) -> Tokenizer | None:
+    """The tokenizer that the model, the recipe and the data name, if any does. They must all name the same."""
+    named = [] if of_model is None else [("the model has", of_model)]
+    if (reference := recipe.settings.data.tokenizer).lower() != "auto":
+        try:
+            named.append(("data.tokenizer is", load_tokenizer(reference)))
+        except UserError as error:
+            raise recipe.error("data.tokenizer", str(error)) from error
+    for entry in entries:
+        with blame(entry.node, entry.key):
+            if (recorded := entry.source.recorded_tokenizer()) is not None:
+                named.append((f"{entry.key} ({entry.node.origin.label}) was prepared with", recorded))
+    if not named:
+        return None
+    (first_subject, first), *others = named
+    for subject, other in others:
+        if other is not first and other.fingerprint != first.fingerprint:
+            raise recipe.error(
+                "data.tokenizer",
+                f"{first_subject} the tokenizer '{first.name}' ({first.vocab_size:,} ids), but {subject} "
+                f"'{other.name}' ({other.vocab_size:,} ids), and their ids differ. Use one tokenizer throughout: "
+                "leave data.tokenizer at auto, or prepare the data again.",
+            )
+    return first

@@ -1,0 +1,94 @@
+"""A stretch of a stream, cut into samples: the one place where token ids are checked and documents are found."""
+
+import hashlib
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from turnout.contracts.source import Ids, TokenStream
+from turnout.errors import UserError
+
+MAX_SCANNED_TOKENS = 2**27
+"""Up to this many tokens of a run's data are read in full before it starts."""
+_SCAN_STEP = 2**20
+_PROBES, _PROBE_TOKENS = 256, 1024
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What reading all of a stream, or evenly spaced parts of it, showed."""
+
+    digest: str
+    largest_id: int
+    complete: bool
+
+
+def survey(stream: TokenStream, bound: int, *, complete: bool) -> Survey:
+    """Hash a stream's tokens, whatever format and dtype hold them, and check them against `bound` on the way."""
+    size = _SCAN_STEP if complete else _PROBE_TOKENS
+    last = max(stream.length - size, 0)
+    starts = range(0, stream.length, size) if complete else [last * n // _PROBES for n in range(_PROBES + 1)]
+    digest, largest = hashlib.sha256(f"{stream.length} {'' if complete else stream.digest}".encode()), 0
+    for start in starts:
+        ids = stream.read(start, min(start + size, stream.length))
+        high = _check(stream, ids[None], np.array([start]), bound)
+        digest.update(np.ascontiguousarray(ids, np.min_scalar_type(high).newbyteorder("<")).data)
+        largest = max(largest, high)
+    return Survey(digest.hexdigest(), largest, complete)
+
+
+def _check(stream: TokenStream, rows: Ids, starts: NDArray[np.int64], bound: int) -> int:
+    """The largest id in rows that were read from these offsets, if all are in the vocabulary."""
+    if (high := int(rows.max())) < bound and (rows.dtype.kind == "u" or rows.min() >= 0):
+        return high
+    row, column = np.argwhere((rows < 0) | (rows >= bound))[0]
+    raise UserError(
+        f"{stream.locate(int(starts[row] + column))}: the id {rows[row, column]} is outside the vocabulary of "
+        f"{bound:,}. Check the file's dtype, and that data.tokenizer and model.vocab_size are those it was made for."
+    )
+
+
+@dataclass(frozen=True)
+class Span:
+    """The tokens of a stream from `start` up to `stop`. Sample `i` begins `i * seq_len` tokens in."""
+
+    stream: TokenStream
+    start: int
+    stop: int
+    seq_len: int
+    bound: int
+    """Every id must be below this."""
+    end_of_document: int | None
+
+    @property
+    def labels(self) -> int:
+        """Every token but the first can be predicted."""
+        return self.stop - self.start - 1
+
+    @property
+    def samples(self) -> int:
+        return self.labels // self.seq_len
+
+    def read(self, samples: NDArray[np.int64], length: int) -> Ids:
+        """(len(samples), length): the first tokens of these samples."""
+        offsets = self.start + samples * self.seq_len
+        rows = self.stream.windows(offsets, length)
+        _check(self.stream, rows, offsets, self.bound)
+        return rows
+
+    def document_starts(self, samples: NDArray[np.int64], tokens: Ids) -> NDArray[np.int64]:
+        """(len(samples), seq_len): where in its sample each of these tokens' documents starts, or 0 if before it."""
+        starts = np.zeros(tokens.shape, np.int64)
+        if self.end_of_document is not None:
+            rows, columns = np.nonzero(tokens[:, :-1] == self.end_of_document)
+            starts[rows, columns + 1] = columns + 1
+        if (ends := self.stream.document_ends) is not None:
+            offsets = self.start + samples * self.seq_len
+            first, stop = ends.searchsorted(offsets, "right"), ends.searchsorted(offsets + self.seq_len)
+            for row in np.flatnonzero(stop > first):
+                columns = ends[first[row] : stop[row]] - offsets[row]
+                if columns.min() < 0 or columns.max() >= self.seq_len:
+                    raise UserError(f"The document ends of {self.stream.name} are damaged. Prepare it again.")
+                starts[row, columns] = columns
+        return np.maximum.accumulate(starts, axis=1)

@@ -1,0 +1,223 @@
+"""Tokenizers: `bytes`, or any from Hugging Face. Both are saved in the files that Transformers reads."""
+
+from __future__ import annotations
+
+import codecs
+import hashlib
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from turnout.data.files import reading
+from turnout.errors import UserError
+
+BYTES = "bytes"
+FILES = DEFINITION, CONFIG = "tokenizer.json", "tokenizer_config.json"
+
+_KEPT_CONFIG = ("bos_token", "eos_token", "unk_token", "pad_token", "chat_template")
+_USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
+"""For a tokenizer that comes without an `eos_token`, as GPT-2's does."""
+
+
+class Tokenizer(ABC):
+    name: str
+    vocab_size: int
+    end_of_document: int | None = None
+    """The id that follows each document, if the vocabulary has one."""
+    definition: str
+    """The content of its tokenizer.json."""
+    config: dict[str, Any]
+    """Its special tokens and chat template, as tokenizer_config.json has them."""
+    context_free = False
+    """Whether text may be cut anywhere and the pieces encoded apart."""
+
+    @abstractmethod
+    def vocabulary(self) -> dict[str, int]:
+        """The id of each token."""
+
+    @abstractmethod
+    def encode_batch(self, texts: Sequence[str]) -> Iterator[NDArray[np.integer]]:
+        """Each text's ids, with no special tokens added. The work is done in the call, on all cores."""
+
+    @abstractmethod
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text, with special tokens written out. Ids beyond the vocabulary give nothing."""
+
+    @abstractmethod
+    def decode_stream(self, ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
+        """The text that `ids` add to the tokens `after`, in whole characters, as the ids arrive."""
+
+    @abstractmethod
+    def token_bytes(self) -> NDArray[np.int64]:
+        """(vocab_size,): the UTF-8 bytes of text that each id stands for, and 0 for special tokens."""
+
+    def encode(self, text: str) -> list[int]:
+        ids: list[int] = next(self.encode_batch([text])).tolist()
+        return ids
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for two tokenizers whose ids mean the same, whatever their names and however they were saved."""
+        return hashlib.sha256(json.dumps(self.vocabulary(), sort_keys=True).encode()).hexdigest()[:16]
+
+    def save(self, folder: Path) -> None:
+        """Write the files that `load_tokenizer(folder)` and Transformers' `AutoTokenizer` read."""
+        name = Path(self.name).name if Path(self.name).is_absolute() else self.name
+        config = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / DEFINITION).write_text(self.definition, encoding="utf-8")
+        (folder / CONFIG).write_text(json.dumps({**config, "turnout_name": name, **self.config}, indent=2) + "\n")
+
+
+class ByteTokenizer(Tokenizer):
+    """Each byte of UTF-8 is its own id."""
+
+    name = BYTES
+    vocab_size = 256
+    context_free = True
+
+    def __init__(self) -> None:
+        level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+        model = {"type": "BPE", "vocab": self.vocabulary(), "merges": []}
+        parts = {"version": "1.0", "added_tokens": [], "pre_tokenizer": level, "decoder": level, "model": model}
+        self.definition, self.config = json.dumps(parts), {}
+
+    def vocabulary(self) -> dict[str, int]:
+        # Byte-level vocabularies write a visible byte as its Latin-1 character, and number the rest from U+0100.
+        hidden = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+        return {chr(256 + hidden.index(byte) if byte in hidden else byte): byte for byte in range(256)}
+
+    def encode_batch(self, texts: Sequence[str]) -> Iterator[NDArray[np.integer]]:
+        return (np.frombuffer(text.encode(), np.uint8) for text in texts)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return "".join(self.decode_stream(ids))
+
+    def decode_stream(self, ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
+        return codecs.iterdecode((bytes([byte]) for byte in ids if byte < self.vocab_size), "utf-8", "replace")
+
+    def token_bytes(self) -> NDArray[np.int64]:
+        return np.ones(self.vocab_size, np.int64)
+
+
+class HuggingFaceTokenizer(Tokenizer):
+    """A tokenizer.json, run by the `tokenizers` library."""
+
+    def __init__(self, name: str, definition: str, config: dict[str, Any]) -> None:
+        import tokenizers
+
+        self.name, self.definition = name, definition
+        try:
+            self._backend = tokenizers.Tokenizer.from_str(definition)
+        except Exception as error:  # The library raises nothing narrower.
+            raise UserError(f"{name} is not a Hugging Face tokenizer.json: {error}.") from error
+        # These are settings for fine-tuning inputs. On a corpus they would lose text, add tokens, or vary by run.
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        if getattr(self._backend.model, "dropout", None):
+            self._backend.model.dropout = None
+        self.vocab_size = max(self.vocabulary().values(), default=0) + 1
+        kept = {key: config[key] for key in _KEPT_CONFIG if config.get(key)}
+        self.config = {key: value.get("content") if isinstance(value, dict) else value for key, value in kept.items()}
+        for token in (str(self.config.pop("eos_token", "")), *_USUAL_ENDS):
+            if token and (found := self._backend.token_to_id(token)) is not None:
+                self.config["eos_token"], self.end_of_document = token, found
+                break
+
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._backend.get_vocab(with_added_tokens=True))
+
+    def encode_batch(self, texts: Sequence[str]) -> Iterator[NDArray[np.integer]]:
+        try:
+            encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        except Exception as error:
+            raise UserError(f"The tokenizer {self.name} cannot encode this text: {error}.") from error
+        return (np.array(encoding.ids, np.uint32) for encoding in encodings)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return str(self._backend.decode(list(ids), skip_special_tokens=False))
+
+    def decode_stream(self, ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
+        # A token's text depends on the one before it, and a character may take several tokens.
+        shown, pending = list(after), []
+        for token in ids:
+            pending.append(token)
+            text = self._continuation(shown, pending)
+            if text and not text.endswith("\ufffd"):
+                yield text
+                shown, pending = pending, []
+        if text := self._continuation(shown, pending):
+            yield text
+
+    def _continuation(self, before: list[int], ids: list[int]) -> str:
+        return self.decode(before + ids)[len(self.decode(before)) :]
+
+    def token_bytes(self) -> NDArray[np.int64]:
+        byte_level = '"ByteLevel"' in json.dumps(json.loads(self.definition).get("decoder"))
+        added = self._backend.get_added_tokens_decoder()
+        sizes = np.zeros(self.vocab_size, np.int64)
+        for token, index in self.vocabulary().items():
+            if index in added:
+                sizes[index] = 0 if added[index].special else len(token.encode())
+            elif byte_level:
+                sizes[index] = len(token)
+            elif re.fullmatch("<0x[0-9A-F]{2}>", token):
+                sizes[index] = 1
+            else:
+                sizes[index] = len(self._continuation([index], [index]).encode())
+        return sizes
+
+
+def load_tokenizer(reference: str | Path) -> Tokenizer:
+    """`bytes`, a tokenizer.json, a folder that holds one, or the name of a model on the Hugging Face Hub."""
+    name, path = str(reference), Path(reference)
+    if isinstance(reference, str) and name.lower() == BYTES:
+        return ByteTokenizer()
+    if not path.exists():
+        if isinstance(reference, Path) or name.endswith(".json") or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name):
+            raise UserError(f"The tokenizer {name} does not exist. Check the path.")
+        path = _download(name)
+    file = path / DEFINITION if path.is_dir() else path
+    if not file.is_file():
+        raise UserError(f"{path} has no {DEFINITION}. Transformers' AutoTokenizer.save_pretrained writes one.")
+    try:
+        with reading(file):
+            definition = file.read_text(encoding="utf-8-sig")
+            beside = file.with_name(CONFIG)
+            config = dict(json.loads(beside.read_bytes())) if beside.is_file() else {}
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{file}, or the {CONFIG} beside it, is not a JSON object in UTF-8: {error}.") from error
+    if definition == ByteTokenizer().definition:
+        return ByteTokenizer()
+    return _parse(str(config.get("turnout_name", name)), definition, json.dumps(config))
+
+
+@cache
+def _parse(name: str, definition: str, config: str) -> Tokenizer:
+    """Many prepared folders may hold the same tokenizer, and parsing a large one takes half a second."""
+    return HuggingFaceTokenizer(name, definition, json.loads(config))
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        definition = Path(hf_hub_download(name, DEFINITION))
+        with suppress(EntryNotFoundError):
+            hf_hub_download(name, CONFIG, revision=definition.parent.name)
+    except Exception as error:  # Which HTTP library's errors come through depends on the version.
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"The tokenizer '{name}' is not a file or folder, and its {DEFINITION} cannot be had from the "
+            f"Hugging Face Hub ({reason}). Give '{BYTES}', a model's name, or a path."
+        ) from error
+    return definition

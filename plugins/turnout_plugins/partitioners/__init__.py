@@ -1,0 +1,1 @@
+"""Which samples each step draws, and which data rank reads each of them."""

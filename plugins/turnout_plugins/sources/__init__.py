@@ -1,0 +1,1 @@
+"""The formats that a recipe can train on."""
