@@ -38,6 +38,8 @@ class Layout:
     """Into how many parts each block's `Split`, and the vocabulary, are divided."""
     stages: int = 1
     """Over how many ranks the layers are divided."""
+    keeps_gathered: bool = True
+    """Whether all of a rank's layers stay gathered through a step, with whole gradients, or only those in use."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +55,8 @@ class Weight:
     """Where the box starts in the whole parameter."""
     owned: bool = True
     """Of the ranks that hold the same box, exactly one owns it: that one counts it and saves it."""
+    trainable: bool = True
+    """False for a parameter that its module froze. Its gradient is zero, and no optimizer may move it."""
 
     def part(self, whole: Tensor) -> Tensor:
         """This rank's box of a tensor that has the whole parameter's shape."""

@@ -22,6 +22,9 @@ from turnout.api import (
 )
 from turnout_plugins.mesh.axes import Axes, nearest_first, obstacle
 
+_MOST_KEPT = 200_000_000
+"""The most weights that `reshard: auto` keeps gathered. In 16 bits, with fp32 gradients, they take 1.2 GB."""
+
 
 class FSDP(MeshBuilder):
     """Data, context, tensor and pipeline parallelism. The sizes of the five axes multiply to the number of ranks."""
@@ -36,8 +39,10 @@ class FSDP(MeshBuilder):
     """Ranks that divide each block's heads and MLP, and the vocabulary."""
     pp: PositiveInt = 1
     """Ranks that divide the layers."""
+    reshard: bool | Auto = "auto"
+    """Free each block's gathered weights after each use: less memory, more traffic. `auto` does so for large models."""
     cp_rotate: Literal["allgather", "ring"] = "allgather"
-    """How keys and values move. `allgather` holds one layer's for the whole sample; `ring` stays at the local length."""
+    """How keys and values move. `allgather` holds a layer's for the whole sample; `ring` stays at the local length."""
     pp_schedule: Literal["1f1b", "interleaved"] = "1f1b"
     """`interleaved` gives each rank several stages, for less idle time and more traffic."""
     pp_stages_per_rank: PositiveInt | Auto = "auto"
@@ -62,13 +67,16 @@ class FSDP(MeshBuilder):
             working = (a for a in candidates if not obstacle(a, world.size, shape, split, self.stages_per_rank))
             offers = "".join(f"\n  {other.overrides(axes)}" for other in islice(working, 3))
             raise UserError(f"mesh: {reason}. The nearest that work on {world.size} rank(s):{offers}")
+        shards, weights = axes.dp_shard * axes.cp, shape.matrix_weights // (axes.tp * axes.pp)
+        reshard = shards > 1 and weights > _MOST_KEPT if self.reshard == "auto" else self.reshard
         return Layout(
             axes._asdict(),
             axes.data_ranks(world),
-            parameter_shards=axes.dp_shard * axes.cp,
+            parameter_shards=shards,
             sequence_shards=axes.cp,
             feature_shards=axes.tp,
             stages=axes.pp,
+            keeps_gathered=not reshard,
         )
 
     def build(self, layout: Layout, device: Device, precision: Precision) -> Mesh:
@@ -77,7 +85,7 @@ class FSDP(MeshBuilder):
         # FSDP, DTensor and pipelining take seconds to import, which one process and `check` need not wait for.
         from turnout_plugins.mesh.distributed import DistributedMesh
 
-        return DistributedMesh(self, layout, device, precision)
+        return DistributedMesh(self, layout, device)
 
     def _axes(self, world: World) -> Axes:
         """The sizes asked for, each `auto` as near as it can come to using every rank."""

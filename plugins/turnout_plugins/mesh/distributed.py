@@ -1,0 +1,172 @@
+"""A model on several ranks: how it is laid out, and what a pass over it adds to FSDP's own work."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from turnout.api import (
+    GPT,
+    AttentionBackend,
+    Batch,
+    Device,
+    Layout,
+    Mesh,
+    Objective,
+    ShardedModel,
+    Split,
+    UserError,
+)
+from turnout_plugins.mesh.axes import Axes, portion
+from turnout_plugins.mesh.context import ContextParallelAttention
+from turnout_plugins.mesh.exchange import AllGather, Ring
+from turnout_plugins.mesh.groups import Meshes
+from turnout_plugins.mesh.pipeline import Pipeline, run_in_turn
+from turnout_plugins.mesh.stage import Layers, Pass, Stage
+from turnout_plugins.mesh.tensor import SplitFeatures, WholeFeatures
+from turnout_plugins.mesh.tokens import own_tokens
+from turnout_plugins.mesh.weights import Cut, CutWeight
+
+if TYPE_CHECKING:
+    from turnout_plugins.mesh.builder import FSDP
+
+_TIED = "tokens.weight"
+
+
+class DistributedMesh(Mesh):
+    """Any layout on a live process group, even one of a single rank."""
+
+    def __init__(self, options: "FSDP", layout: Layout, device: Device) -> None:
+        self.options, self.layout, self.device = options, layout, device.torch
+        self.axes = Axes(**layout.axes)
+        self.meshes = Meshes(self.axes, device.type)
+        self._features: WholeFeatures | None = None
+
+    def wrap_attention(self, backend: AttentionBackend) -> AttentionBackend:
+        if self.axes.cp == 1:
+            return backend
+        exchange = {"allgather": AllGather, "ring": Ring}[self.options.cp_rotate]
+        return ContextParallelAttention(backend, exchange(self.meshes["cp"].get_group()))
+
+    def split(self, model: GPT, split: Split | None) -> None:
+        if split is not None and self.axes.tp > 1:
+            self._features = SplitFeatures(model, split, self.meshes["tp"])
+
+    def shard(self, model: GPT) -> ShardedModel:
+        _check_parameters(model)
+        return DistributedModel(self, self._features or WholeFeatures(model))
+
+    def own_layers(self, n_layers: int) -> list[range]:
+        """The layers of each of this rank's stages. The last stage, which also has the loss, is never the longer."""
+        pp = self.axes.pp
+        stages = pp * self.options.stages_per_rank if pp > 1 else 1
+        return [portion(n_layers, stages, stage) for stage in range(self.meshes["pp"].get_local_rank(), stages, pp)]
+
+
+def _check_parameters(model: GPT) -> None:
+    """Refuse what FSDP cannot shard, on all ranks alike."""
+    holders: dict[nn.Parameter, str] = {}
+    for layer, block in model.blocks.items():
+        for name, parameter in block.named_parameters():
+            if parameter.ndim == 0:
+                raise UserError(f"block: FSDP cannot shard {name}, which has no axes. Give it the shape (1,).")
+            if holders.setdefault(parameter, layer) != layer:
+                raise UserError(
+                    f"block: layers {holders[parameter]} and {layer} share {name}, and FSDP gathers one layer at a "
+                    "time. Give each layer its own parameters, or train on one rank."
+                )
+
+
+class DistributedModel(ShardedModel):
+    def __init__(self, mesh: DistributedMesh, features: WholeFeatures) -> None:
+        self._mesh, self._features = mesh, features
+        model, meshes, axes = features.model, mesh.meshes, mesh.axes
+        whole = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+        self._stages = [self._stage(layers) for layers in mesh.own_layers(model.shape.n_layers)]
+        held = {name: p for name, p in model.named_parameters() if not p.is_meta}
+        self._parameters = list(held.values())
+        self.weights = [self._weight(name, whole[name], parameter) for name, parameter in held.items()]
+
+        # FSDP sums over the ranks with other samples or chunks. These are the sums that are left.
+        self._sums: list[tuple[dist.ProcessGroup, list[int]]] = []
+        if axes.tp > 1:
+            uncut = [index for index, name in enumerate(held) if name not in features.cuts]
+            self._sums.append((meshes["tp"].get_group(), uncut))
+        if axes.pp > 1 and model.shape.tie_embeddings:
+            self._sums.append((meshes.pipeline_ends(), [index for index, name in enumerate(held) if name == _TIED]))
+
+        self._schedule: Callable[[Pass], None] = partial(run_in_turn, self._stages[0])
+        if axes.pp > 1:
+            self._schedule = Pipeline(self._stages, meshes["pp"].get_group(), mesh.device, axes.tp)
+
+    def forward_backward(self, batches: Sequence[Batch], objective: Objective) -> tuple[Tensor, list[Tensor]]:
+        loss, grads = self._run(batches, objective), []
+        for weight, parameter in zip(self.weights, self._parameters, strict=True):
+            grads.append(torch.zeros_like(weight.values) if parameter.grad is None else _local(parameter.grad))
+            parameter.grad = None
+        for group, indices in self._sums:
+            _sum_in_place([grads[index] for index in indices], group, self._features.model.precision.reduction)
+        return loss, grads
+
+    @torch.no_grad()
+    def forward(self, batches: Sequence[Batch]) -> Tensor:
+        loss = self._run(batches, None)
+        for stage in self._stages:
+            stage.release()
+        return loss
+
+    def _run(self, batches: Sequence[Batch], objective: Objective | None) -> Tensor:
+        mesh = self._mesh
+        self._features.model.train(objective is not None)
+        place = (mesh.axes.cp, mesh.meshes["cp"].get_local_rank(), mesh.axes.tp)
+        work = Pass([own_tokens(batch, *place) for batch in batches], objective, torch.zeros((), device=mesh.device))
+        self._schedule(work)
+        return work.loss
+
+    def _stage(self, layers: range) -> Stage:
+        """Each unit gets memory just before it is sharded, so no more than one is ever whole."""
+        mesh, module = self._mesh, Layers(self._features, layers)
+        stage = Stage(module, mesh.meshes.for_fsdp(), keep_gathered=mesh.layout.keeps_gathered)
+        names = {parameter: name for name, parameter in self._features.model.named_parameters()}
+        for unit in (*module.units, module):
+            real = {meta: self._allocate(names[meta], meta) for meta in unit.parameters() if meta.is_meta}
+            for holder in unit.modules():
+                for name, meta in list(holder.named_parameters(recurse=False, remove_duplicate=False)):
+                    setattr(holder, name, real.get(meta, meta))
+            stage.shard(unit)
+        return stage
+
+    def _allocate(self, name: str, meta: nn.Parameter) -> nn.Parameter:
+        shape = list(meta.shape)
+        for cut in self._feature_cuts(name, shape):
+            shape[cut.axis] = cut.size
+        return nn.Parameter(torch.empty(shape, device=self._mesh.device), meta.requires_grad)
+
+    def _feature_cuts(self, name: str, shape: Sequence[int]) -> list[Cut]:
+        axis = self._features.cuts.get(name)
+        return [] if axis is None else [Cut.evenly(axis, shape[axis], self._mesh.meshes["tp"])]
+
+    def _weight(self, name: str, shape: tuple[int, ...], parameter: nn.Parameter) -> CutWeight:
+        meshes = self._mesh.meshes
+        cuts = [*self._feature_cuts(name, shape), Cut.like_fsdp(len(parameter), meshes["dp_shard_cp"])]
+        offset = tuple(sum(cut.start for cut in cuts if cut.axis == axis) for axis in range(len(shape)))
+        copies = ["dp_replicate", *["tp"] * (name not in self._features.cuts), *["pp"] * (name == _TIED)]
+        owned = all(meshes[axis].get_local_rank() == 0 for axis in copies)
+        return CutWeight(name, shape, _local(parameter), offset, owned, parameter.requires_grad, cuts)
+
+
+def _local(sharded: Tensor) -> Tensor:
+    with torch.no_grad():
+        return cast(DTensor, sharded).to_local().detach()
+
+
+def _sum_in_place(grads: list[Tensor], group: dist.ProcessGroup, dtype: torch.dtype) -> None:
+    if sizes := [grad.numel() for grad in grads]:
+        flat = torch.cat([grad.flatten() for grad in grads]).to(dtype)
+        dist.all_reduce(flat, group=group)
+        for grad, total in zip(grads, flat.split(sizes), strict=True):
+            grad.copy_(total.view_as(grad))

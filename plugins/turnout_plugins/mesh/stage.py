@@ -1,0 +1,115 @@
+"""A run of layers under FSDP: the whole model, or one stage of a pipeline."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+
+from turnout.api import Batch, Context, Objective
+from turnout_plugins.mesh.tensor import WholeFeatures
+
+
+@dataclass(frozen=True, eq=False)
+class Pass:
+    """One call's work."""
+
+    batches: Sequence[Batch]
+    objective: Objective | None
+    """None where there is no backward pass."""
+    loss: Tensor
+    """This rank's share of the loss sum, which the last stage adds to."""
+
+
+class _Unit(nn.Module):
+    """A block as FSDP sees it. FSDP's hooks sit here, outside what is compiled or recomputed."""
+
+    def __init__(self, block: nn.Module) -> None:
+        super().__init__()
+        self.block = block
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        if x.requires_grad:
+            x.register_hook(self._complete_gradients)
+        out: Tensor = self.block(x, context)
+        return out
+
+    def _complete_gradients(self, _: Tensor) -> None:
+        """FSDP reduces only the gradients that exist, so ranks that used different parameters would mix them up."""
+        for parameter in self.block.parameters():
+            if parameter.grad is None and parameter.requires_grad:
+                parameter.grad = torch.zeros_like(parameter)
+
+
+class Layers(nn.Module):
+    """Consecutive blocks, with the embedding if they are the model's first, and the loss if they are its last."""
+
+    def __init__(self, features: WholeFeatures, layers: range) -> None:
+        super().__init__()
+        model, self.features = features.model, features
+        self.first, self.last = layers.start == 0, layers.stop == model.shape.n_layers
+        ends = [model.tokens, model.positions] if self.first else []
+        ends += [model.norm, model.output or model.tokens] if self.last else []
+        self.ends = nn.ModuleList(dict.fromkeys(filter(None, ends)))
+        self.units = nn.ModuleList(_Unit(model.blocks[str(layer)]) for layer in layers)
+
+    def forward(self, x: Tensor | None, batch: Batch, grad: Tensor | None) -> Tensor:
+        """From the residual stream, or None at the start, to the residual stream, or the loss sum at the end."""
+        model, context = self.features.model, self.features.context(batch)
+        x = model.transform(model.embed(batch.tokens, context) if x is None else x, context, self.units)
+        return self.features.score(x, batch.labels, grad) if self.last else x
+
+
+class Stage(nn.Module):
+    """Runs micro-batches through sharded layers, and decides when their weights and gradients travel.
+
+    It is not itself an FSDP module, or the pipeline schedules would take that decision, and always gather everything.
+    """
+
+    def __init__(self, layers: Layers, mesh: DeviceMesh, *, keep_gathered: bool) -> None:
+        super().__init__()
+        precision = layers.features.model.precision
+        policy = MixedPrecisionPolicy(precision.parameter, precision.reduction, cast_forward_inputs=False)
+        self.layers, self._keep_gathered = layers, keep_gathered
+        # Gradients that wait are added up in the reduction's dtype, and only fp32 does that without loss.
+        self._may_wait = precision.reduction == torch.float32
+        self._shard = partial(fully_shard, mesh=mesh, mp_policy=policy)
+
+    def shard(self, module: nn.Module) -> None:
+        """Put a unit, or in the end the layers themselves, under FSDP."""
+        reshard = not self._keep_gathered and module is not self.layers
+        sharded = cast(FSDPModule, self._shard(module, reshard_after_forward=reshard))
+        # The objective is already divided by the global count of tokens. gloo has no sum with a factor.
+        sharded.set_gradient_divide_factor(1.0)
+        sharded.set_force_sum_reduction_for_comms(True)
+
+    def forward(self, x: Tensor | None = None, *, index: Tensor, work: Pass) -> Tensor:
+        """The residual stream after one of the micro-batches, or at the model's end the value to differentiate."""
+        number, objective = int(index), work.objective
+        out: Tensor = self.layers(x, work.batches[number], objective.grad if objective else None)
+        if self.layers.last:
+            work.loss.add_(out.detach())
+        if objective is None:
+            return out
+        if self.layers.last:
+            out = objective(out)
+        else:
+            out.register_hook(partial(objective.mixin.pre_backward_by_grad, out.detach()))
+        out.register_hook(lambda _: self._before_backward(final=number == len(work.batches) - 1))
+        return out
+
+    def release(self) -> None:
+        """Drop the gathered weights, which would otherwise outlive the next update."""
+        for module in (self.layers, *self.layers.units):
+            cast(FSDPModule, module).reshard()
+
+    def _before_backward(self, *, final: bool) -> None:
+        root, reduce = cast(FSDPModule, self.layers), final or not self._may_wait
+        root.set_is_last_backward(final)
+        root.set_reshard_after_backward(final or not self._keep_gathered)
+        root.set_requires_gradient_sync(reduce or not self._keep_gathered)
+        root.set_requires_all_reduce(reduce)

@@ -1,0 +1,120 @@
+"""Tensor parallelism. DTensors carry activations between ranks; modules and kernels see only plain local tensors."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
+
+from turnout.api import GPT, Batch, Context, Split, UserError
+from turnout_plugins.mesh.axes import portion
+
+_SEQUENCE = 1
+
+
+def _gather(part: Tensor, mesh: DeviceMesh, dim: int) -> Tensor:
+    """All ranks' parts, joined. Each rank goes on to compute something different, so the gradients are summed."""
+    spread = DTensor.from_local(part, mesh, [Shard(dim)], run_check=False)
+    whole: Tensor = spread.redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()])
+    return whole
+
+
+def _sum_and_scatter(term: Tensor, mesh: DeviceMesh) -> Tensor:
+    """This rank's rows of the sum of all ranks' (batch, length, d_model) terms."""
+    terms = DTensor.from_local(term, mesh, [Partial()], run_check=False)
+    rows: Tensor = terms.redistribute(placements=[Shard(_SEQUENCE)]).to_local()
+    return rows
+
+
+@dataclass
+class _Branch(ParallelStyle):
+    """A branch sees the whole sequence, and the stream around it one rank's rows."""
+
+    dtype: torch.dtype
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        def before(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+            return _gather(args[0].to(self.dtype), device_mesh, _SEQUENCE), *args[1:]
+
+        module.register_forward_pre_hook(before)
+        module.register_forward_hook(lambda _, args, term: _sum_and_scatter(term, device_mesh))
+        return module
+
+
+@dataclass
+class _Vocabulary(ParallelStyle):
+    """A table that holds only some ids gives zeros for the others, so the sum over ranks is the whole lookup."""
+
+    ids: range
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        lookup = module.forward
+
+        def forward(ids: Tensor) -> Tensor:
+            held = ids.clamp(self.ids.start, self.ids.stop - 1)
+            return _sum_and_scatter(lookup(held - self.ids.start) * (held == ids)[..., None], device_mesh)
+
+        module.forward = forward
+        return module
+
+
+class WholeFeatures:
+    """The parts of a pass that depend on how features are divided, for a model in which they are not."""
+
+    def __init__(self, model: GPT) -> None:
+        self.model = model
+        self.cuts: dict[str, int] = {}
+        """The axis along which each divided parameter is cut into `portion`s, by name."""
+
+    def context(self, batch: Batch) -> Context:
+        return self.model.context(batch)
+
+    def score(self, x: Tensor, labels: Tensor, grad: Tensor | None) -> Tensor:
+        """This rank's share of the loss sum, from the last block's output."""
+        return self.model.score(self.model.norm(x), self.model.head(self.model.projection), labels, grad)
+
+
+class SplitFeatures(WholeFeatures):
+    """Divides the branches and the vocabulary by features, and everything between them by rows."""
+
+    def __init__(self, model: GPT, split: Split, mesh: DeviceMesh) -> None:
+        super().__init__(model)
+        self._mesh, self._size, self._rank = mesh, mesh.size(), mesh.get_local_rank()
+        self._ids = portion(model.shape.vocab_size, self._size, self._rank)
+        self.cuts = {"tokens.weight": 0, "output.weight": 0}
+        parallelize_module(model.tokens, mesh, _Vocabulary(self._ids))
+        for layer, block in model.blocks.items():
+            self._check(block, split)
+            self.cuts |= {f"blocks.{layer}.{name}": axis for name, axis in split.axes.items()}
+            for branch in split.branches:
+                parallelize_module(block.get_submodule(branch), mesh, _Branch(model.precision.compute))
+
+    def context(self, batch: Batch) -> Context:
+        rows = batch.positions.chunk(self._size, _SEQUENCE)[self._rank].contiguous()
+        return replace(super().context(batch), stream_positions=rows)
+
+    def score(self, x: Tensor, labels: Tensor, grad: Tensor | None) -> Tensor:
+        model = self.model
+        normed = _gather(model.norm(x).to(model.precision.compute), self._mesh, _SEQUENCE)
+        head = replace(model.head(model.projection), first_id=self._ids.start, merge=self._merge)
+        return model.score(normed, head, labels, grad)
+
+    def _merge(self, lse: Tensor) -> Tensor:
+        return _gather(lse[None], self._mesh, 0).logsumexp(0)
+
+    def _check(self, block: nn.Module, split: Split) -> None:
+        """A split that does not fit its block would fail in a collective, or silently compute something else."""
+        modules, shapes = dict(block.named_modules()), {name: p.shape for name, p in block.named_parameters()}
+        faults = [f"names the branch '{name}', which is no submodule" for name in split.branches if name not in modules]
+        for name, axis in split.axes.items():
+            if name not in shapes or not 0 <= axis < len(shapes[name]):
+                faults.append(f"cuts '{name}' along axis {axis}, and there is no such parameter or axis")
+            elif shapes[name][axis] % self._size:
+                faults.append(
+                    f"cuts '{name}' along an axis of {shapes[name][axis]}, which tp {self._size} does not divide"
+                )
+        if faults:
+            raise UserError(f"block: the Split of {type(block).__name__} {faults[0]}. Mend it, or set mesh.tp=1.")

@@ -1,0 +1,39 @@
+"""Cutting and padding batches. Padding repeats real inputs without their labels, so it adds nothing to any sum."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from turnout.api import IGNORE, Batch
+
+
+def own_tokens(batch: Batch, cp: int, cp_rank: int, tp: int) -> Batch:
+    """A context-parallel rank's tokens of each sample, in a number that `tp` divides.
+
+    A sample is cut into `2 * cp` chunks, and each rank takes one from the front and its mirror image from the back,
+    so that all have the same causal work. Padding goes at the sample's end, where no real token can see it.
+    """
+    length = batch.tokens.shape[1]
+    padded = length + -length % (tp if cp == 1 else cp * math.lcm(2, tp))
+    if cp == 1 and padded == length:
+        return batch
+    columns = torch.arange(padded, device=batch.tokens.device)
+    if cp > 1:
+        chunks = columns.view(2 * cp, -1)
+        columns = torch.cat([chunks[cp_rank], chunks[-1 - cp_rank]])
+    real = columns.clamp(max=length - 1)
+    taken = batch.map(lambda tensor: tensor.index_select(1, real) if tensor.ndim > 1 else tensor)
+    return replace(taken, labels=taken.labels.masked_fill(columns >= length, IGNORE))
+
+
+def equal_batches(batches: Sequence[Batch], count: int) -> list[Batch]:
+    """The same samples as `count` micro-batches of one size."""
+    present = [name for name, value in vars(batches[0]).items() if value is not None]
+    whole = Batch(**{name: torch.cat([getattr(batch, name) for batch in batches]) for name in present})
+    size = -(-len(whole) // count)
+    rows = torch.arange(count * size, device=whole.tokens.device)
+    padded = whole.map(lambda tensor: tensor[rows.clamp(max=len(whole) - 1)])
+    padded.labels[len(whole) :] = IGNORE
+    return padded.split(size)

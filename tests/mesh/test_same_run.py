@@ -1,0 +1,59 @@
+"""Every layout gives one process's initial weights, losses and gradients, in fp32 with dropout on."""
+
+from functools import cache
+
+import pytest
+
+from tests.mesh.harness import FAST, GQA, Case, assert_same_as_one_process, observe_all
+from turnout.testing.ranks import run_ranks
+
+RING = {"cp_rotate": "ring"}
+INTERLEAVED = {"pp_schedule": "interleaved"}
+LAYOUTS = {
+    1: {"fsdp alone": {}},
+    2: {
+        "shard 2": {},
+        "replicate 2": {"dp_replicate": 2},
+        "cp 2": {"cp": 2},
+        "ring 2": {"cp": 2, **RING},
+        "tp 2": {"tp": 2},
+        "pp 2": {"pp": 2},
+        "interleaved 2": {"pp": 2, **INTERLEAVED},
+    },
+    3: {"shard 3": {}, "cp 3": {"cp": 3}, "ring 3": {"cp": 3, **RING}, "pp 3": {"pp": 3}},
+    4: {
+        "replicate 2 x shard 2": {"dp_replicate": 2},
+        "shard 2 x cp 2": {"cp": 2},
+        "replicate 2 x ring 2": {"dp_replicate": 2, "cp": 2, **RING},
+        "shard 2 x tp 2": {"tp": 2},
+        "cp 2 x tp 2": {"cp": 2, "tp": 2},
+        "shard 2 x pp 2": {"pp": 2},
+        "ring 2 x pp 2": {"cp": 2, "pp": 2, **RING},
+        "tp 2 x pp 2": {"tp": 2, "pp": 2},
+        "shard 2 x interleaved 2": {"pp": 2, **INTERLEAVED},
+    },
+}
+
+
+def variants(mesh):
+    """Two cases that differ in everything. No axis divides the lengths, the vocabulary or the layers."""
+    layers = 5 if "pp_schedule" in mesh else 4 if mesh.get("pp") == 3 else 3 if "pp" in mesh else 2
+    yield "gpt2", Case(mesh, {"n_layers": layers, "seq_len": 17}, real_labels=(0, 1, 7))
+    llama = GQA | {"n_layers": layers, "seq_len": 25}
+    yield "llama", Case(mesh | {"reshard": True}, llama, micro_batch=2, documents=True, recompute=True, **FAST)
+
+
+CASES = {
+    ranks: {f"{layout}, {model}": case for layout, mesh in layouts.items() for model, case in variants(mesh)}
+    for ranks, layouts in LAYOUTS.items()
+}
+
+
+@cache
+def observed(ranks):
+    return run_ranks(ranks, observe_all, CASES[ranks])
+
+
+@pytest.mark.parametrize(("ranks", "name"), [(ranks, name) for ranks, cases in CASES.items() for name in cases])
+def test_a_layout_gives_the_run_of_one_process(ranks, name):
+    assert_same_as_one_process(CASES[ranks][name], [results[name] for results in observed(ranks)])
