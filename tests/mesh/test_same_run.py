@@ -4,6 +4,7 @@ from functools import cache
 
 import pytest
 
+from tests.mesh.blocks import IrregularBuilder
 from tests.mesh.harness import FAST, GQA, Case, assert_same_as_one_process, observe_all
 from turnout.testing.ranks import run_ranks
 
@@ -47,6 +48,28 @@ CASES = {
     ranks: {f"{layout}, {model}": case for layout, mesh in layouts.items() for model, case in variants(mesh)}
     for ranks, layouts in LAYOUTS.items()
 }
+IRREGULAR = {"block": IrregularBuilder(), "micro_batch": 2}
+CASES[2] |= {
+    "shard 2, uneven micro-batches": Case(samples=14, micro_batch=3, **FAST),
+    "shard 2, one rank without labels": Case(samples=6, real_labels=(0, 0, 0, 0, 1, 7)),
+    "shard 2, irregular block": Case(**IRREGULAR),
+    "ring 2, irregular block": Case({"cp": 2, **RING, "reshard": True}, **IRREGULAR),
+    "cp 2, one token": Case({"cp": 2}, {"seq_len": 1}, **FAST),
+    "tp 2, fused loss, tied": Case({"tp": 2}, {"mlp": "gelu_tanh"}, **FAST),
+    "tp 2, plain loss, untied": Case({"tp": 2}, GQA, recompute=True),
+    "tp 2, three ids": Case({"tp": 2}, {"vocab_size": 3}, **FAST),
+    "pp 2, uneven micro-batches": Case({"pp": 2}, samples=7, micro_batch=3, **FAST),
+    "pp 2, one sample": Case({"pp": 2}, samples=1),
+    "pp 2, irregular block": Case({"pp": 2}, **IRREGULAR),
+    "interleaved 2, an odd count": Case({"pp": 2, **INTERLEAVED}, {"n_layers": 4}, samples=5, micro_batch=1),
+    "interleaved 2, three stages each": Case({"pp": 2, "pp_stages_per_rank": 3, **INTERLEAVED}, {"n_layers": 6}),
+}
+CASES[3] |= {
+    "shard 3, irregular block": Case(**IRREGULAR),
+    "tp 3, odd heads": Case({"tp": 3}, {"n_heads": 3, "d_model": 24}, **FAST),
+    "interleaved 3, one micro-batch": Case({"pp": 3, **INTERLEAVED}, {"n_layers": 7}, micro_batch=12),
+}
+CASES[4] |= {"replicate 2 x shard 2, irregular block": Case({"dp_replicate": 2}, **IRREGULAR)}
 
 
 @cache

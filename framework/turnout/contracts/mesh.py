@@ -116,7 +116,7 @@ class Mesh(ABC):
         """The back end that blocks get, which reaches the keys and values that other ranks hold."""
         return backend
 
-    def split(self, model: GPT, split: Split | None) -> None:
+    def split(self, model: GPT, split: Split | None) -> None:  # noqa: B027 (most meshes divide no features)
         """Divide the model's features, in place, while its parameters are on the meta device."""
 
     @abstractmethod

@@ -84,7 +84,7 @@ def _serve(rank: int, count: int, store: Path, environment: dict[str, str], job:
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
     torch.set_num_threads(1)
     try:
-        dist.init_process_group("gloo", store=dist.FileStore(str(store), count), rank=rank, world_size=count)
+        dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=count)
         function, args = pickle.loads(job)
         # Plain pickling copies tensors, where the connection's own would share memory with a process about to end.
         report = pickle.dumps((function(*args), None))

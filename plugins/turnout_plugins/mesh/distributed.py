@@ -24,10 +24,10 @@ from turnout.api import (
 from turnout_plugins.mesh.axes import Axes, portion
 from turnout_plugins.mesh.context import ContextParallelAttention
 from turnout_plugins.mesh.exchange import AllGather, Ring
+from turnout_plugins.mesh.features import SplitFeatures, WholeFeatures
 from turnout_plugins.mesh.groups import Meshes
 from turnout_plugins.mesh.pipeline import Pipeline, run_in_turn
 from turnout_plugins.mesh.stage import Layers, Pass, Stage
-from turnout_plugins.mesh.tensor import SplitFeatures, WholeFeatures
 from turnout_plugins.mesh.tokens import own_tokens
 from turnout_plugins.mesh.weights import Cut, CutWeight
 
@@ -82,19 +82,25 @@ def _check_parameters(model: GPT) -> None:
 
 
 class DistributedModel(ShardedModel):
+    """This rank's stages. Layers that other ranks run stay on the meta device."""
+
     def __init__(self, mesh: DistributedMesh, features: WholeFeatures) -> None:
         self._mesh, self._features = mesh, features
         model, meshes, axes = features.model, mesh.meshes, mesh.axes
-        whole = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
-        self._stages = [self._stage(layers) for layers in mesh.own_layers(model.shape.n_layers)]
-        held = {name: p for name, p in model.named_parameters() if not p.is_meta}
+        whole = dict(model.named_parameters())
+        self._stages = [
+            Stage(Layers(features, layers), meshes.for_fsdp(), mesh.device, keep_gathered=mesh.layout.keeps_gathered)
+            for layers in mesh.own_layers(model.shape.n_layers)
+        ]
+        held = {name: parameter for name, parameter in model.named_parameters() if not parameter.is_meta}
         self._parameters = list(held.values())
         self.weights = [self._weight(name, whole[name], parameter) for name, parameter in held.items()]
 
-        # FSDP sums over the ranks with other samples or chunks. These are the sums that are left.
+        # FSDP sums over the ranks with other samples or chunks. These are the sums that are left: over the ranks
+        # with other rows of the stream, and over the two ends of a pipeline, which each hold a tied table.
         self._sums: list[tuple[dist.ProcessGroup, list[int]]] = []
         if axes.tp > 1:
-            uncut = [index for index, name in enumerate(held) if name not in features.cuts]
+            uncut = [index for index, name in enumerate(held) if whole[name] not in features.cuts]
             self._sums.append((meshes["tp"].get_group(), uncut))
         if axes.pp > 1 and model.shape.tie_embeddings:
             self._sums.append((meshes.pipeline_ends(), [index for index, name in enumerate(held) if name == _TIED]))
@@ -127,36 +133,13 @@ class DistributedModel(ShardedModel):
         self._schedule(work)
         return work.loss
 
-    def _stage(self, layers: range) -> Stage:
-        """Each unit gets memory just before it is sharded, so no more than one is ever whole."""
-        mesh, module = self._mesh, Layers(self._features, layers)
-        stage = Stage(module, mesh.meshes.for_fsdp(), keep_gathered=mesh.layout.keeps_gathered)
-        names = {parameter: name for name, parameter in self._features.model.named_parameters()}
-        for unit in (*module.units, module):
-            real = {meta: self._allocate(names[meta], meta) for meta in unit.parameters() if meta.is_meta}
-            for holder in unit.modules():
-                for name, meta in list(holder.named_parameters(recurse=False, remove_duplicate=False)):
-                    setattr(holder, name, real.get(meta, meta))
-            stage.shard(unit)
-        return stage
-
-    def _allocate(self, name: str, meta: nn.Parameter) -> nn.Parameter:
-        shape = list(meta.shape)
-        for cut in self._feature_cuts(name, shape):
-            shape[cut.axis] = cut.size
-        return nn.Parameter(torch.empty(shape, device=self._mesh.device), meta.requires_grad)
-
-    def _feature_cuts(self, name: str, shape: Sequence[int]) -> list[Cut]:
-        axis = self._features.cuts.get(name)
-        return [] if axis is None else [Cut.evenly(axis, shape[axis], self._mesh.meshes["tp"])]
-
-    def _weight(self, name: str, shape: tuple[int, ...], parameter: nn.Parameter) -> CutWeight:
-        meshes = self._mesh.meshes
-        cuts = [*self._feature_cuts(name, shape), Cut.like_fsdp(len(parameter), meshes["dp_shard_cp"])]
-        offset = tuple(sum(cut.start for cut in cuts if cut.axis == axis) for axis in range(len(shape)))
-        copies = ["dp_replicate", *["tp"] * (name not in self._features.cuts), *["pp"] * (name == _TIED)]
-        owned = all(meshes[axis].get_local_rank() == 0 for axis in copies)
-        return CutWeight(name, shape, _local(parameter), offset, owned, parameter.requires_grad, cuts)
+    def _weight(self, name: str, whole: nn.Parameter, sharded: nn.Parameter) -> CutWeight:
+        meshes, feature_cut = self._mesh.meshes, self._features.cuts.get(whole)
+        cuts = [*filter(None, [feature_cut]), Cut.like_fsdp(len(sharded), meshes["dp_shard_cp"])]
+        offset = tuple(sum(cut.start for cut in cuts if cut.axis == axis) for axis in range(whole.ndim))
+        copied = {"dp_replicate": True, "tp": feature_cut is None, "pp": name == _TIED}
+        owned = all(meshes[axis].get_local_rank() == 0 for axis in copied if copied[axis])
+        return CutWeight(name, tuple(whole.shape), _local(sharded), offset, owned, whole.requires_grad, cuts)
 
 
 def _local(sharded: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from turnout.api import Batch, Context, Objective
-from turnout_plugins.mesh.tensor import WholeFeatures
+from turnout_plugins.mesh.features import WholeFeatures
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,8 +52,9 @@ class Layers(nn.Module):
         super().__init__()
         model, self.features = features.model, features
         self.first, self.last = layers.start == 0, layers.stop == model.shape.n_layers
-        ends = [model.tokens, model.positions] if self.first else []
+        ends: list[nn.Module | None] = [model.tokens, model.positions] if self.first else []
         ends += [model.norm, model.output or model.tokens] if self.last else []
+        # Held here so that FSDP finds their parameters. The model's own methods call them.
         self.ends = nn.ModuleList(dict.fromkeys(filter(None, ends)))
         self.units = nn.ModuleList(_Unit(model.blocks[str(layer)]) for layer in layers)
 
@@ -70,22 +71,21 @@ class Stage(nn.Module):
     It is not itself an FSDP module, or the pipeline schedules would take that decision, and always gather everything.
     """
 
-    def __init__(self, layers: Layers, mesh: DeviceMesh, *, keep_gathered: bool) -> None:
+    def __init__(self, layers: Layers, mesh: DeviceMesh, device: torch.device, *, keep_gathered: bool) -> None:
         super().__init__()
         precision = layers.features.model.precision
-        policy = MixedPrecisionPolicy(precision.parameter, precision.reduction, cast_forward_inputs=False)
         self.layers, self._keep_gathered = layers, keep_gathered
         # Gradients that wait are added up in the reduction's dtype, and only fp32 does that without loss.
         self._may_wait = precision.reduction == torch.float32
-        self._shard = partial(fully_shard, mesh=mesh, mp_policy=policy)
-
-    def shard(self, module: nn.Module) -> None:
-        """Put a unit, or in the end the layers themselves, under FSDP."""
-        reshard = not self._keep_gathered and module is not self.layers
-        sharded = cast(FSDPModule, self._shard(module, reshard_after_forward=reshard))
-        # The objective is already divided by the global count of tokens. gloo has no sum with a factor.
-        sharded.set_gradient_divide_factor(1.0)
-        sharded.set_force_sum_reduction_for_comms(True)
+        policy = MixedPrecisionPolicy(precision.parameter, precision.reduction, cast_forward_inputs=False)
+        for module in (*layers.units, layers):
+            # Each gets memory just before it is sharded, so no more than one is ever whole.
+            layers.features.allocate(module, device)
+            reshard = not keep_gathered and module is not layers
+            sharded = fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
+            # The objective is already divided by the global count of tokens. gloo has no sum with a factor.
+            sharded.set_gradient_divide_factor(1.0)
+            sharded.set_force_sum_reduction_for_comms(True)
 
     def forward(self, x: Tensor | None = None, *, index: Tensor, work: Pass) -> Tensor:
         """The residual stream after one of the micro-batches, or at the model's end the value to differentiate."""

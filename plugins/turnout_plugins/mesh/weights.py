@@ -34,9 +34,8 @@ class Cut:
     def start(self) -> int:
         return sum(self.sizes[: self.mesh.get_local_rank()])
 
-    @property
-    def size(self) -> int:
-        return self.sizes[self.mesh.get_local_rank()]
+    def part(self, whole: Tensor) -> Tensor:
+        return whole.narrow(self.axis, self.start, self.sizes[self.mesh.get_local_rank()])
 
     def gather(self, part: Tensor) -> Tensor:
         if len(self.sizes) == 1:

@@ -11,6 +11,7 @@ from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 
 from turnout.api import GPT, Batch, Context, Split, UserError
 from turnout_plugins.mesh.axes import portion
+from turnout_plugins.mesh.weights import Cut
 
 _SEQUENCE = 1
 
@@ -66,8 +67,18 @@ class WholeFeatures:
 
     def __init__(self, model: GPT) -> None:
         self.model = model
-        self.cuts: dict[str, int] = {}
-        """The axis along which each divided parameter is cut into `portion`s, by name."""
+        self.cuts: dict[nn.Parameter, Cut] = {}
+        """How each divided parameter is cut, keyed by the whole one on the meta device."""
+
+    def allocate(self, module: nn.Module, device: torch.device) -> None:
+        """Replace a module's meta parameters with uninitialized ones that hold this rank's features."""
+        real = {}
+        for meta in (parameter for parameter in module.parameters() if parameter.is_meta):
+            part = self.cuts[meta].part(meta) if meta in self.cuts else meta
+            real[meta] = nn.Parameter(torch.empty(part.shape, device=device), meta.requires_grad)
+        for holder in module.modules():
+            for name, parameter in list(holder.named_parameters(recurse=False, remove_duplicate=False)):
+                setattr(holder, name, real.get(parameter, parameter))
 
     def context(self, batch: Batch) -> Context:
         return self.model.context(batch)
@@ -84,11 +95,14 @@ class SplitFeatures(WholeFeatures):
         super().__init__(model)
         self._mesh, self._size, self._rank = mesh, mesh.size(), mesh.get_local_rank()
         self._ids = portion(model.shape.vocab_size, self._size, self._rank)
-        self.cuts = {"tokens.weight": 0, "output.weight": 0}
+        tables = (table for table in (model.tokens, model.output) if table is not None)
+        self.cuts = {table.weight: Cut.evenly(0, len(table.weight), mesh) for table in tables}
         parallelize_module(model.tokens, mesh, _Vocabulary(self._ids))
-        for layer, block in model.blocks.items():
+        for block in model.blocks.values():
             self._check(block, split)
-            self.cuts |= {f"blocks.{layer}.{name}": axis for name, axis in split.axes.items()}
+            for name, axis in split.axes.items():
+                parameter = block.get_parameter(name)
+                self.cuts[parameter] = Cut.evenly(axis, parameter.shape[axis], mesh)
             for branch in split.branches:
                 parallelize_module(block.get_submodule(branch), mesh, _Branch(model.precision.compute))
 

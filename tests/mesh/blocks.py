@@ -1,0 +1,62 @@
+"""Blocks such as others write, with the habits that sharding can get wrong."""
+
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from turnout.api import BlockBuilder, Normal
+from turnout_plugins.blocks.standard import Standard
+
+
+class Irregular(nn.Module):
+    def __init__(self, shape, attention):
+        super().__init__()
+        self.heads, self.attention = shape.n_heads, attention
+        self.qkv = nn.Linear(shape.d_model, 3 * shape.d_model)
+        self.frozen = nn.Linear(shape.d_model, shape.d_model).requires_grad_(False)
+        self.unused = nn.Linear(3, 5)
+        self.rare, self.twin = nn.Linear(shape.d_model, shape.d_model), nn.Linear(shape.d_model, shape.d_model)
+        self.twin.weight = self.rare.weight
+        self.gain = nn.Parameter(torch.empty(1))  # Most ranks hold none of it.
+        self.initial = {"gain": Normal(mean=0.5)}
+        self.register_buffer("shift", torch.linspace(-1, 1, shape.d_model))
+
+    def forward(self, x, context):
+        query, key, value = self.qkv(x + self.shift).unflatten(-1, (3, self.heads, -1)).unbind(2)
+        mixed = self.frozen(self.attention(query, key, value, context).flatten(2)) * self.gain
+        # Like an expert, this runs only for some samples, and so only on some ranks and micro-batches.
+        if context.keys is not None and (chosen := context.keys % 8 == 0).any():
+            mixed = mixed + self.twin(self.rare(x)) * chosen[:, None, None]
+        return x + mixed.to(x.dtype)
+
+
+class IrregularBuilder(BlockBuilder):
+    """It states no `Split`."""
+
+    def build(self, shape, layer, attention):
+        return Irregular(shape, attention)
+
+
+class WithScalar(Standard):
+    def build(self, shape, layer, attention):
+        block = super().build(shape, layer, attention)
+        block.gain, block.initial = nn.Parameter(torch.empty(())), {"gain": Normal()}
+        return block
+
+
+class SharedByLayers(Standard):
+    _first: list = []  # noqa: RUF012 (pydantic copies it for each instance)
+
+    def build(self, shape, layer, attention):
+        block = super().build(shape, layer, attention)
+        self._first.append(block.mlp)
+        block.mlp = self._first[0]
+        return block
+
+
+class WrongSplit(Standard):
+    changes: dict
+
+    def split(self, shape):
+        return replace(super().split(shape), **self.changes)
