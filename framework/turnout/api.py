@@ -14,9 +14,10 @@ from turnout.contracts.partitioner import INITIAL_NODES, Partitioner, Partitione
 from turnout.contracts.precision import DTYPE_NAMES, DTYPES, DtypeName, Precision, PrecisionPolicy
 from turnout.contracts.schedule import Schedule
 from turnout.contracts.source import Claim, DataSource, Ids, TokenStream
-from turnout.data.cache import cached_file, cached_text
+from turnout.data.cache import cached_file
 from turnout.data.documents import TextFormat
 from turnout.data.files import list_files, reading, refuse_mixed_splits
+from turnout.data.preparation import cached_text
 from turnout.data.prepared import MANIFEST, UNFINISHED, open_prepared
 from turnout.data.progress import progress
 from turnout.data.streams import Concatenation, MappedFile, TokenFile
@@ -25,6 +26,8 @@ from turnout.errors import RunError, UserError
 from turnout.hardware import Device, World
 from turnout.locations import cache_folder, shipped
 from turnout.model.attention import TorchAttention
+from turnout.model.attention.pieces import Piece
+from turnout.model.attention.piecewise import PiecewiseAttention, repeat_heads, sum_heads
 from turnout.model.batch import IGNORE, Batch, Context, Mask
 from turnout.model.gpt import GPT
 from turnout.model.layers import (
@@ -89,6 +92,8 @@ __all__ = [
     "Options",
     "Partitioner",
     "PartitionerBuilder",
+    "Piece",
+    "PiecewiseAttention",
     "Precision",
     "PrecisionPolicy",
     "RecipePath",
@@ -118,9 +123,11 @@ __all__ = [
     "progress",
     "reading",
     "refuse_mixed_splits",
+    "repeat_heads",
     "rotary_angles",
     "rotate",
     "shipped",
+    "sum_heads",
     "unpack",
     "widen",
 ]

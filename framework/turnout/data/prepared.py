@@ -39,6 +39,7 @@ class Manifest(_Versioned):
     dtype: Literal["uint8", "uint16", "uint32"]
     """Of the tokens, little-endian. Document ends are little-endian int64."""
     tokens: PositiveInt
+    files: PositiveInt
     documents: PositiveInt
     empty_documents: NonNegativeInt
     """Those that had no tokens, and were left out."""
@@ -67,7 +68,7 @@ def write_prepared(
             if signature(file) != earlier:
                 raise UserError(f"{file} changed while it was being read. Try again once it is complete.")
         tokenizer.save(folder)
-        manifest = Manifest(version=VERSION, tokenizer=Path(tokenizer.name).name, inputs=inputs, **counts)
+        manifest = Manifest(version=VERSION, tokenizer=tokenizer.label, files=len(files), inputs=inputs, **counts)
         (folder / UNFINISHED).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
         for name in (*_CONTENTS, UNFINISHED):
             with (folder / name).open("rb") as written:

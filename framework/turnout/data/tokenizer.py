@@ -22,6 +22,7 @@ from turnout.errors import UserError
 BYTES = "bytes"
 FILES = DEFINITION, CONFIG = "tokenizer.json", "tokenizer_config.json"
 
+_LABEL = "turnout_name"
 _KEPT_CONFIG = ("bos_token", "eos_token", "unk_token", "pad_token", "chat_template")
 _USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
 """For a tokenizer that comes without an `eos_token`, as GPT-2's does."""
@@ -63,6 +64,11 @@ class Tokenizer(ABC):
         ids: list[int] = next(self.encode_batch([text])).tolist()
         return ids
 
+    @property
+    def label(self) -> str:
+        """The name to record in files that may be shared, which gives away no folder of this machine."""
+        return Path(self.name).name if Path(self.name).is_absolute() else self.name
+
     @cached_property
     def fingerprint(self) -> str:
         """Equal for two tokenizers whose ids mean the same, whatever their names and however they were saved."""
@@ -70,11 +76,10 @@ class Tokenizer(ABC):
 
     def save(self, folder: Path) -> None:
         """Write the files that `load_tokenizer(folder)` and Transformers' `AutoTokenizer` read."""
-        name = Path(self.name).name if Path(self.name).is_absolute() else self.name
         config = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
         folder.mkdir(parents=True, exist_ok=True)
         (folder / DEFINITION).write_text(self.definition, encoding="utf-8")
-        (folder / CONFIG).write_text(json.dumps({**config, "turnout_name": name, **self.config}, indent=2) + "\n")
+        (folder / CONFIG).write_text(json.dumps({**config, _LABEL: self.label, **self.config}, indent=2) + "\n")
 
 
 class ByteTokenizer(Tokenizer):
@@ -197,7 +202,7 @@ def load_tokenizer(reference: str | Path) -> Tokenizer:
         raise UserError(f"{file}, or the {CONFIG} beside it, is not a JSON object in UTF-8: {error}.") from error
     if definition == ByteTokenizer().definition:
         return ByteTokenizer()
-    return _parse(str(config.get("turnout_name", name)), definition, json.dumps(config))
+    return _parse(str(config.get(_LABEL, name)), definition, json.dumps(config))
 
 
 @cache

@@ -15,20 +15,24 @@ class Npy(Shards):
     suffix = ".npy"
 
     def open_file(self, path: Path, tokenizer: Tokenizer | None) -> TokenStream:
-        if not path.stat().st_size:
-            raise UserError(f"{path} is empty. Write it again with numpy.save.")
-        with path.open("rb") as file:
-            try:
-                major, _ = npy.read_magic(file)
-                shape, _, dtype = npy.read_array_header_1_0(file) if major == 1 else npy.read_array_header_2_0(file)
-            except (ValueError, SyntaxError, TypeError, TokenError) as error:
-                raise UserError(
-                    f"{path} is not a .npy file ({str(error)[:80]}). Write it with numpy.save, or, if it is bare "
-                    "ids with no header, use {path: ..., source: bin, dtype: ...}."
-                ) from error
-            offset = file.tell()
-        if dtype.kind not in "iu":
-            raise UserError(f"{path} holds {dtype} values, and token ids are integers. Save it with an integer dtype.")
-        if len(shape) != 1:
-            raise UserError(f"{path} has shape {shape}, and tokens must be one-dimensional. Save array.reshape(-1).")
-        return TokenFile(path, dtype, offset, shape[0])
+        return open_npy(path)
+
+
+def open_npy(path: Path) -> TokenStream:
+    if not path.stat().st_size:
+        raise UserError(f"{path} is empty. Write it again with numpy.save.")
+    with path.open("rb") as file:
+        try:
+            major, _ = npy.read_magic(file)
+            shape, _, dtype = npy.read_array_header_1_0(file) if major == 1 else npy.read_array_header_2_0(file)
+        except (ValueError, SyntaxError, TypeError, TokenError) as error:
+            raise UserError(
+                f"{path} is not a .npy file ({str(error)[:80]}). Write it with numpy.save, or, if it is bare "
+                "ids with no header, use {path: ..., source: bin, dtype: ...}."
+            ) from error
+        offset = file.tell()
+    if dtype.kind not in "iu":
+        raise UserError(f"{path} holds {dtype} values, and token ids are integers. Save it with an integer dtype.")
+    if len(shape) != 1:
+        raise UserError(f"{path} has shape {shape}, and tokens must be one-dimensional. Save array.reshape(-1).")
+    return TokenFile(path, dtype, offset, shape[0])

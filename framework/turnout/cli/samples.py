@@ -1,0 +1,52 @@
+"""`turnout samples`."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+from turnout.cli.arguments import JsonOption, NprocOption, OverridesArgument, RecipeArgument
+from turnout.terminal import printable
+
+
+def samples(
+    recipe: RecipeArgument,
+    step: Annotated[int, typer.Option(min=1, max=10**10, help="The step, counted from 1.", show_default=False)],
+    overrides: OverridesArgument = None,
+    nodes: Annotated[int, typer.Option(min=1, help="Nodes.")] = 1,
+    nproc: NprocOption = 1,
+    initial_nodes: Annotated[
+        int | None, typer.Option(min=1, help="Nodes at the run's first launch, if that was another number.")
+    ] = None,
+    text: Annotated[bool, typer.Option("--text", help="Show each sample's text, or its token ids.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Show which samples each data rank reads at a step."""
+    from turnout.contracts.partitioner import INITIAL_NODES
+    from turnout.data.loader import read_samples
+    from turnout.hardware import World, find_device
+    from turnout.recipe.recipe import load_recipe
+    from turnout.training.plan import make_plan
+
+    # The device decides nothing about samples, so any will do.
+    plan = make_plan(load_recipe(recipe, overrides or ()), World(nodes, nproc), find_device("cpu"))
+    ranks, tokenizer = plan.layout.data, plan.data.tokenizer
+    # Hosts that share samples count as one node, at the first launch as now.
+    state = {INITIAL_NODES: max(1, initial_nodes * ranks.nodes // nodes)} if initial_nodes else {}
+    partitioner = plan.partitioner(state)
+    ids = [partitioner.ids(step, rank) for rank in range(ranks.size)]
+    found: dict[str, list[list[Any]]] = {"ids": [own.tolist() for own in ids]}
+    if text:
+        found["tokens"] = [read_samples(plan.data, own)["windows"].tolist() for own in ids]
+        if tokenizer is not None:
+            found["text"] = [[tokenizer.decode(row) for row in rows] for rows in found["tokens"]]
+    print(json.dumps(found) if as_json else printable(_describe(found, ranks.ranks_per_node)))
+
+
+def _describe(found: dict[str, list[list[Any]]], ranks_per_node: int) -> str:
+    lines = []
+    for rank, ids in enumerate(found["ids"]):
+        lines.append(f"node {rank // ranks_per_node}, data rank {rank}: {' '.join(map(str, ids))}")
+        if contents := found.get("text") or found.get("tokens"):
+            lines += [f"  {sample}: {content!r}" for sample, content in zip(ids, contents[rank], strict=True)]
+    return "\n".join(lines)
