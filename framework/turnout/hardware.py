@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from turnout.errors import UserError
+from turnout.runs.launcher import meeting_place
 
 
 @dataclass(frozen=True)
@@ -45,10 +46,6 @@ class World:
     def size(self) -> int:
         return self.nodes * self.ranks_per_node
 
-    @property
-    def local_rank(self) -> int:
-        return self.rank % self.ranks_per_node
-
 
 GPUS = {
     gpu.name.lower(): gpu
@@ -80,20 +77,23 @@ def known_gpu(name: str) -> Device | None:
 def find_device(kind: str = "auto", world: World | None = None) -> Device:
     """This rank's device. `auto` is a GPU where there is one."""
     world = world or World()
+    # Rehearsed nodes share one machine, and so its devices.
+    neighbours = world.size if meeting_place() else world.ranks_per_node
+    index = world.rank % neighbours
     if kind == "cpu" or (kind == "auto" and not torch.cuda.is_available()):
         capabilities = torch.cpu.get_capabilities()
         bf16 = any(capabilities.get(flag) for flag in ("avx512_bf16", "amx_bf16", "bf16"))
         name = str(capabilities.get("cpu_name") or platform.machine())
-        return Device("cpu", name, _host_memory() // world.ranks_per_node, torch.bfloat16 if bf16 else torch.float32)
-    if (found := torch.cuda.device_count()) < world.ranks_per_node:
+        return Device("cpu", name, _host_memory() // neighbours, torch.bfloat16 if bf16 else torch.float32)
+    if (found := torch.cuda.device_count()) < neighbours:
         raise UserError(
-            f"device: this node runs {world.ranks_per_node} rank(s), and PyTorch sees {found} GPU(s). "
+            f"device: this machine runs {neighbours} rank(s), and PyTorch sees {found} GPU(s). "
             "Start one rank for each GPU, or set device=cpu."
         )
-    gpu = torch.cuda.get_device_properties(world.local_rank)
+    gpu = torch.cuda.get_device_properties(index)
     dtype = torch.bfloat16 if gpu.major >= 8 else torch.float16
     known = known_gpu(gpu.name)
-    return Device("cuda", gpu.name, gpu.total_memory, dtype, world.local_rank, known.peak_flops if known else None)
+    return Device("cuda", gpu.name, gpu.total_memory, dtype, index, known.peak_flops if known else None)
 
 
 def peak_memory(device: Device) -> int:

@@ -1,5 +1,6 @@
 """`turnout plugins`: list, describe, scaffold and test components."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -59,3 +60,32 @@ def show(kind: Kind, name: Name, files: Files = None) -> None:
         print(printable(f": {option.type} = {option.default}\n      {option.description}"))
     if not options.model_fields:
         print("It has no options.")
+
+
+@plugins.command()
+def new(kind: Kind, name: Annotated[str, typer.Argument(metavar="NAME", help="The component's name.")]) -> None:
+    """Write ./NAME, an installable package with a working component and its tests."""
+    from turnout.plugins.scaffold import write_package
+
+    write_package(kind.lower(), name, Path())
+    print(f"Wrote ./{name}. To try it:\n\n  pip install -e ./{name}\n  turnout plugins verify {kind} {name}")
+    print(f"  turnout train quickstart {kind}={name} run_dir=runs/{name}")
+
+
+@plugins.command()
+def verify(
+    kind: Kind,
+    name: Name,
+    options: Annotated[list[str] | None, typer.Argument(metavar="[OPTION=VALUE]...", show_default=False)] = None,
+    files: Files = None,
+) -> None:
+    """Test a component against its kind's contract. Exits with 1 if it fails."""
+    from turnout.testing import check_component, load_component
+
+    component, failed = load_component(kind.lower(), name, *(options or ()), registry=registry_with(files)), False
+    for finding in check_component(component):
+        failed |= finding.problem is not None
+        typer.secho("FAIL" if finding.problem else "ok  ", fg="red" if finding.problem else "green", nl=False)
+        print(printable(f" {finding}"))
+    if failed:
+        raise typer.Exit(1)

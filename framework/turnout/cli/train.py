@@ -13,11 +13,12 @@ def train(
     recipe: RecipeArgument,
     overrides: OverridesArgument = None,
     nproc: NprocOption = 1,
+    nodes: Annotated[int, typer.Option(min=1, help="Rehearse this many nodes on this machine.")] = 1,
     quiet: Annotated[bool, typer.Option("--quiet", help="Print nothing but errors.")] = False,
 ) -> None:
     """Train a recipe, or resume what is in its run_dir."""
     turnout.tune_process()
     try:
-        turnout.train(recipe, *(overrides or ()), nproc=nproc, quiet=quiet)
+        turnout.train(recipe, *(overrides or ()), nproc=nproc, nodes=nodes, quiet=quiet)
     except Interrupted as interruption:
         raise typer.Exit(128 + interruption.signal_number) from None

@@ -1,10 +1,12 @@
 """A block gets the model's shape, its layer and an attention function. It knows nothing about meshes."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
-from torch import nn
+from torch import Tensor, nn
+from torch.nn import functional as F
 
 from turnout.contracts.attention import Attention, AttentionBackend
 from turnout.contracts.precision import Precision
@@ -40,6 +42,12 @@ class BlockBuilder(Options):
     layout: ClassVar[str | None] = None
     """`STANDARD_LAYOUT` promises the standard block's parameters and mathematics, for import and export."""
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        """A class that builds another module does not inherit a promise about its parent's."""
+        super().__init_subclass__(**options)
+        if "build" in vars(cls) and "layout" not in vars(cls):
+            cls.layout = None
+
     @abstractmethod
     def build(self, shape: ModelShape, layer: int, attention: Attention) -> nn.Module:
         """A module that maps `(x, context)` to a new `x` of the same (batch, rows, d_model) shape and dtype."""
@@ -65,7 +73,7 @@ class BlockBuilder(Options):
         return None
 
     def embedding(self, rows: int, shape: ModelShape) -> Embedding:
-        """The model's token or position table. This and the next two let kernels serve the shell as well."""
+        """The model's token or position table. This and the methods below let kernels serve the shell as well."""
         return Embedding(rows, shape)
 
     def dropout(self, rate: float, site: int) -> Dropout:
@@ -75,3 +83,7 @@ class BlockBuilder(Options):
     def norm(self, shape: ModelShape) -> Norm:
         """The norm after the last block."""
         return Norm(shape)
+
+    def linear(self) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
+        """The product, like `F.linear`, with which generation computes logits."""
+        return F.linear

@@ -8,15 +8,36 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
+from turnout.contracts.attention import AttentionBackend
+from turnout.contracts.block import BlockBuilder
+from turnout.contracts.loss import LossBuilder
 from turnout.contracts.mesh import Weight
+from turnout.contracts.precision import Precision
 from turnout.errors import UserError
 from turnout.model.gpt import GPT
 from turnout.model.layers import Normal
 from turnout.model.random import fold, named_key
+from turnout.model.shape import ModelShape
 
 _QUANTILE_BITS = 16
 _CHUNK = {"cpu": 2**17, "cuda": 2**24}
 """Elements drawn at a time: what fits a CPU's cache, or fills a GPU."""
+
+
+def model_on_meta(
+    shape: ModelShape,
+    precision: Precision,
+    block: BlockBuilder,
+    attention: AttentionBackend,
+    loss: LossBuilder,
+    device: torch.device,
+    seed: int = 0,
+) -> GPT:
+    """A model whose parameters have no memory yet, and whose buffers are on the device."""
+    with parameters_on_meta(seed):
+        model = GPT(shape, precision, block, attention, loss.build())
+    place_buffers(model, device)
+    return model
 
 
 @contextmanager

@@ -24,6 +24,8 @@ from turnout.errors import UserError, suggestion
 from turnout.plugins.hooks import CONTRACTS, PROJECT, Component, Hooks
 
 _HOOKS = {f"{PROJECT}_{kind}": kind for kind in CONTRACTS}
+IMPORTED_FILES: dict[Path, ModuleType] = {}
+"""The unpackaged plugins that this process has run."""
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,7 @@ class Registry:
             path = Path(reference)
             if not path.is_file():
                 raise UserError(f"The plugin file {path} does not exist.")
-            registry = self._with_plugin(path.stem, str(path), partial(_import_file, path.resolve()))
+            registry = self._with_plugin(path.stem, str(path), partial(import_file, path.resolve()))
         else:
             registry = self._with_plugin(reference, reference, partial(importlib.import_module, reference))
         if registry.failures != self.failures:
@@ -152,9 +154,10 @@ def _collect(plugin: object) -> Iterable[tuple[str, Component]]:
             yield _HOOKS[hook], component
 
 
-@cache
-def _import_file(path: Path) -> ModuleType:
+def import_file(path: Path) -> ModuleType:
     """Run a file once. It takes its stem as its module name unless a real module has that name."""
+    if path in IMPORTED_FILES:
+        return IMPORTED_FILES[path]
     name = re.sub(r"\W", "_", path.stem)
     while name in sys.modules or _names_another_module(name, path):
         name += "_"
@@ -162,6 +165,7 @@ def _import_file(path: Path) -> ModuleType:
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    IMPORTED_FILES[path] = module
     return module
 
 

@@ -11,7 +11,12 @@ from turnout.plugins.hooks import CONTRACTS
 from turnout.recipe.document import MAX_DEPTH, Node, read_file, read_override
 
 BASE = "base"
-_ALTERNATIVES = {("data", "val"): "val_fraction", ("data", "val_fraction"): "val"}
+_ALTERNATIVES = {
+    ("data", "val"): "val_fraction",
+    ("data", "val_fraction"): "val",
+    ("data", "train", "path"): "source",
+    ("data", "val", "path"): "source",
+}
 """Keys that say one thing in two ways: a layer that sets one drops the other if that was inherited."""
 
 
@@ -32,9 +37,9 @@ def find_recipe(reference: str | Path, folder: Path = Path()) -> Path:
     )
 
 
-def merged(path: Path, overrides: Sequence[str]) -> Node:
-    """The one mapping that a recipe file and its overrides add up to."""
-    layers = _ancestry(path)
+def merged(path: Path, overrides: Sequence[str], between: Sequence[Node] = ()) -> Node:
+    """The one mapping that a recipe file, any layers `between`, and the overrides add up to."""
+    layers = [*_ancestry(path), *between]
     if overrides:
         # They form one layer, so that an option given beside a new component's name is never dropped.
         given = reduce(lambda a, b: _merge(a, b, (), inherit=False), map(read_override, overrides))

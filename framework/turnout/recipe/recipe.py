@@ -94,10 +94,13 @@ class Recipe:
         return node
 
 
-def load_recipe(reference: str | Path, overrides: Sequence[str] = ()) -> Recipe:
-    """Read a recipe file or a built-in recipe, apply `dotted.key=value` overrides, and validate it all."""
+def load_recipe(reference: str | Path, overrides: Sequence[str] = (), between: Sequence[Node] = ()) -> Recipe:
+    """Read a recipe file or a built-in recipe, apply `dotted.key=value` overrides, and validate it all.
+
+    The layers `between`, such as what a checkpoint recorded, lie above the file and below the overrides.
+    """
     path = find_recipe(reference)
-    tree = replace(merged(path, overrides), origin=Origin(str(reference), Path.cwd()))
+    tree = replace(merged(path, overrides, between), origin=Origin(str(reference), Path.cwd()))
     assert isinstance(tree.content, dict)
     entries = {"run_dir": Node(f"runs/{path.stem}", tree.origin), **tree.content}
     plugins, registry = _load_plugins(entries.pop("plugins"))

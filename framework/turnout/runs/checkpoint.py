@@ -16,7 +16,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from turnout.contracts.mesh import Weight
-from turnout.data.tokenizer import Tokenizer, load_saved_tokenizer
+from turnout.data.tokenizer import Tokenizer, load_tokenizer
 from turnout.errors import UserError
 from turnout.hardware import World
 from turnout.model.shape import ModelShape
@@ -61,7 +61,7 @@ class Checkpoint:
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
         folder = self.path / TOKENIZER
-        return load_saved_tokenizer(folder) if folder.exists() else None
+        return load_tokenizer(folder) if folder.exists() else None
 
     def check_parameters(self, names: Collection[str]) -> None:
         """Refuse a model that would leave a saved parameter unused, or one of its own unfilled."""

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from turnout.errors import Interrupted, RunError, UserError
-from turnout.runs.report import Summary
 from turnout.runs.signals import StopRequest
 
 MAX_RANKS = 256
@@ -20,25 +19,30 @@ _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _POLL_SECONDS = 0.05
 
 
-def launch(arguments: Sequence[str], nproc: int) -> Summary:
-    """Run `turnout ARGUMENTS` on `nproc` ranks. They meet in a private folder and listen on loopback alone."""
-    if not 1 <= nproc <= MAX_RANKS:
-        raise UserError(f"--nproc must be between 1 and {MAX_RANKS}, not {nproc}.")
+def launch(arguments: Sequence[str], nproc: int, nodes: int = 1) -> str:
+    """Run `turnout ARGUMENTS` on `nproc` ranks for each of `nodes` pretended nodes, and return what they hand back.
+
+    They meet in a private folder, and listen on loopback alone.
+    """
+    size = nodes * nproc
+    if nodes < 1 or not 1 <= size <= MAX_RANKS:
+        raise UserError(f"One machine runs from 1 to {MAX_RANKS} ranks, not {size}. Change --nproc.")
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         raise UserError("A launcher such as torchrun has already started this rank. Leave --nproc out.")
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     ranks: list[subprocess.Popen[bytes]] = []
     with tempfile.TemporaryDirectory(prefix="turnout-") as folder, StopRequest() as stop:
         shared = {
-            "OMP_NUM_THREADS": str(max(1, cores // nproc)),
+            "OMP_NUM_THREADS": str(max(1, cores // size)),
             **os.environ,
-            **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(nproc)),
+            "WORLD_SIZE": str(size),
+            "LOCAL_WORLD_SIZE": str(nproc),
             **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _LOOPBACK),
             _FOLDER: folder,
             _LAUNCHER: str(os.getpid()),
         }
         try:
-            for rank in range(nproc):
+            for rank in range(size):
                 environment = shared | dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
                 # -P: as with the `turnout` command, a file in the working folder must not shadow a module.
                 command = [sys.executable, "-P", "-m", "turnout", *arguments]
@@ -67,12 +71,9 @@ def _wait(ranks: Sequence[subprocess.Popen[bytes]], stop: StopRequest) -> None:
         time.sleep(_POLL_SECONDS)
 
 
-def _result(folder: Path, statuses: Sequence[int | None], stop: StopRequest) -> Summary:
+def _result(folder: Path, statuses: Sequence[int | None], stop: StopRequest) -> str:
     if not any(statuses):
-        summary = Summary.read(folder / "summary")
-        if not summary.finished:
-            stop.raise_if_set()
-        return summary
+        return (folder / "result").read_text(encoding="utf-8")
     # The first failure is the cause. Later ones are only the other ranks noticing, as they do when one is killed.
     failures = sorted(folder.glob("failure-*"))
     killed = [(rank, -status) for rank, status in enumerate(statuses) if status is not None and status < 0]
@@ -93,10 +94,10 @@ def meeting_place() -> Path | None:
     return Path(os.environ[_FOLDER]) if _FOLDER in os.environ else None
 
 
-def hand_back(summary: Summary) -> None:
+def hand_back(result: str) -> None:
     """Give the launcher, if there is one, its result."""
     if (folder := meeting_place()) is not None and os.environ["RANK"] == "0":
-        (folder / "summary").write_text(summary.to_json(), encoding="utf-8")
+        (folder / "result").write_text(result, encoding="utf-8")
 
 
 def hand_back_failure(message: str, status: int) -> bool:

@@ -65,8 +65,8 @@ class Summary:
         return json.dumps(asdict(self) | {"run_dir": str(self.run_dir)}, indent=1) + "\n"
 
     @classmethod
-    def read(cls, path: Path) -> Self:
-        fields = json.loads(path.read_bytes())
+    def from_json(cls, text: str | bytes) -> Self:
+        fields = json.loads(text)
         return cls(
             **fields | {"run_dir": Path(fields["run_dir"]), "speed": fields["speed"] and Speed(**fields["speed"])}
         )

@@ -6,20 +6,23 @@ from turnout.runs.launcher import hand_back, launch
 from turnout.runs.report import Reporter, Summary
 
 
-def train(recipe: str | Path, *overrides: str, nproc: int = 1, quiet: bool = False) -> Summary:
+def train(recipe: str | Path, *overrides: str, nproc: int = 1, nodes: int = 1, quiet: bool = False) -> Summary:
     """Train a recipe, or resume what is in its `run_dir`.
 
     `recipe` is a file or a built-in recipe's name, and each override is `dotted.key=value`. With `nproc`, that many
-    local ranks do the work. Raises `UserError` for a mistake, and `RunError` if the run fails. Ctrl-C and SIGTERM
-    save the run, and then raise `KeyboardInterrupt`.
+    local ranks do the work, and `nodes` rehearses a cluster by starting that many groups of them.
+
+    Raises `UserError` for a mistake, and `RunError` if the run fails. Ctrl-C and SIGTERM save the run, and then
+    raise `KeyboardInterrupt`.
     """
-    if nproc != 1:
-        return launch(["train", *(["--quiet"] if quiet else []), "--", str(recipe), *overrides], nproc)
+    if (nodes, nproc) != (1, 1):
+        arguments = ["train", *(["--quiet"] if quiet else []), "--", str(recipe), *overrides]
+        return Summary.from_json(launch(arguments, nproc, nodes))
 
     from turnout.recipe.recipe import load_recipe
     from turnout.runs.display import reporter_for_stdout
     from turnout.runs.session import run_session
 
     summary = run_session(load_recipe(recipe, overrides), Reporter() if quiet else reporter_for_stdout())
-    hand_back(summary)
+    hand_back(summary.to_json())
     return summary

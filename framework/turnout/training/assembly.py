@@ -1,4 +1,4 @@
-"""From a plan to a job that is ready to step. `assemble` is where all the plugins meet."""
+"""From a plan to a job that is ready to step. This is where all the plugins meet."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -8,8 +8,8 @@ from torch.utils.checkpoint import checkpoint
 from turnout.contracts.mesh import ShardedModel
 from turnout.contracts.partitioner import Partitioner
 from turnout.errors import UserError
-from turnout.model.gpt import GPT
-from turnout.model.initial import distributions, initialize, parameters_on_meta, place_buffers
+from turnout.model.initial import distributions, initialize, model_on_meta
+from turnout.model.layers import Normal
 from turnout.runs.checkpoint import Checkpoint
 from turnout.training.optimizer import MixedOptimizer
 from turnout.training.plan import Plan
@@ -28,17 +28,13 @@ class Job:
     """The elements of each parameter of the whole model."""
 
 
-def assemble(plan: Plan, saved: Checkpoint | None = None) -> Job:
-    """Build a job: new, or as it was at a checkpoint from any mesh."""
-    recipe, settings = plan.recipe, plan.recipe.settings
-    partitioner = plan.partitioner(saved.state.partitioner if saved else {})
+def lay_out(plan: Plan) -> tuple[ShardedModel, dict[str, Normal], dict[str, int]]:
+    """The model on its mesh with its weights unfilled, and each parameter's initial distribution and size."""
+    settings = plan.recipe.settings
     _check_memory(plan)
-
-    mesh = recipe.mesh.options.build(plan.layout, plan.device, plan.precision)
+    mesh = plan.recipe.mesh.options.build(plan.layout, plan.device, plan.precision)
     attention = mesh.wrap_attention(plan.block.attention_backend())
-    with parameters_on_meta(settings.seed):
-        gpt = GPT(plan.shape, plan.precision, plan.block, attention, plan.loss.build())
-    place_buffers(gpt, plan.device.torch)
+    gpt = model_on_meta(plan.shape, plan.precision, plan.block, attention, plan.loss, plan.device.torch, settings.seed)
     initial, parameters = distributions(gpt), {name: meta.numel() for name, meta in gpt.named_parameters()}
 
     mesh.split(gpt, plan.block.split(plan.shape))
@@ -47,14 +43,18 @@ def assemble(plan: Plan, saved: Checkpoint | None = None) -> Job:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
         if plan.compile:
             block.compile()
-    model = mesh.shard(gpt)
+    return mesh.shard(gpt), initial, parameters
 
-    optimizer = MixedOptimizer(
-        recipe.optimizer.options.build(model.weights, plan.precision),
-        plan.mixin.options.build(plan.precision),
-        model.weights,
-        settings.train.clip,
-    )
+
+def assemble(plan: Plan, saved: Checkpoint | None = None) -> Job:
+    """Build a job: new, or as it was at a checkpoint from any mesh."""
+    recipe, settings = plan.recipe, plan.recipe.settings
+    partitioner = plan.partitioner(saved.state.partitioner if saved else {})
+    model, initial, parameters = lay_out(plan)
+
+    trainable = [weight for weight in model.weights if weight.trainable]
+    update = recipe.optimizer.options.build(trainable, plan.precision)
+    optimizer = MixedOptimizer(update, plan.mixin.options.build(plan.precision), trainable, settings.train.clip)
     if saved is not None:
         saved.check_parameters(parameters)
         saved.load([*model.weights, *optimizer.state_boxes()])

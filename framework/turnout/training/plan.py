@@ -10,7 +10,7 @@ from turnout.contracts.block import BlockBuilder
 from turnout.contracts.loss import LossBuilder
 from turnout.contracts.mesh import Layout
 from turnout.contracts.mixin import MixinBuilder
-from turnout.contracts.partitioner import Partitioner, Sampling
+from turnout.contracts.partitioner import Partitioner
 from turnout.contracts.precision import DTYPE_NAMES, Precision
 from turnout.data.corpus import Data, open_data
 from turnout.hardware import Device, World
@@ -80,9 +80,7 @@ class Plan:
 
     def partitioner(self, state: dict[str, Any]) -> Partitioner:
         """The partitioner, given its saved state, or none for a new run."""
-        settings = self.recipe.settings
-        sampling = Sampling(self.data.samples, settings.train.global_batch, settings.seed, settings.data.shuffle)
-        return self.recipe.partitioner.options.build(sampling, self.layout.data, state)
+        return self.data.partitioner(self.layout.data, state)
 
     def to_dict(self) -> dict[str, Any]:
         """The resolved recipe, which loads again as a recipe."""

@@ -52,6 +52,7 @@ def train_step(job: Job, step: int, batch: Batch, stop: bool = False) -> Pending
     ranks_per_sample = plan.world.size // plan.layout.data.size
     tokens = (sum_over_ranks((batch.labels != IGNORE).sum()) // ranks_per_sample).clamp(min=1).float()
     share, grads = job.model.forward_backward(batch.split(plan.micro_batch), Objective(optimizer.mixin, tokens))
+    grads = [grad for weight, grad in zip(job.model.weights, grads, strict=True) if weight.trainable]
 
     shares = torch.stack([share, optimizer.squared_norm(grads), torch.full_like(share, stop)])
     loss_sum, squared_norm, stops = sum_over_ranks(shares)

@@ -1,0 +1,83 @@
+"""Running a kind's checks on a component. A check is a function whose docstring says what it shows."""
+
+import pkgutil
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from turnout.errors import UserError
+from turnout.plugins.hooks import CONTRACTS
+from turnout.plugins.options import Options
+from turnout.plugins.registry import Registry
+from turnout.recipe.document import Node, Origin, read_override
+from turnout.recipe.layers import as_component
+from turnout.recipe.recipe import choose
+from turnout.testing import blocks, losses, meshes, mixins, optimizers, partitioners, values
+from turnout.testing.fixtures import Violation
+
+_CHECKS: dict[str, Sequence[Callable[[Any], None]]] = {
+    "precision": values.PRECISION_CHECKS,
+    "mixin": mixins.CHECKS,
+    "block": blocks.CHECKS,
+    "mesh": meshes.CHECKS,
+    "partitioner": partitioners.CHECKS,
+    "loss": losses.CHECKS,
+    "optimizer": optimizers.CHECKS,
+    "schedule": values.SCHEDULE_CHECKS,
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The result of one check."""
+
+    claim: str
+    problem: str | None
+    """None if the claim holds."""
+
+    def __str__(self) -> str:
+        return self.claim if self.problem is None else f"{self.claim}\n     {self.problem}"
+
+
+def load_component(kind: str, name: str, *options: str, registry: Registry | None = None) -> Options:
+    """A component by its name, with `option=value` settings."""
+    origin = Origin(name, Path.cwd())
+    entries = {key: node for option in options for key, node in as_component(read_override(option)).items()}
+    node = Node(entries | {"name": Node(name, origin)}, origin)
+    loaded: Options = choose(kind, node, registry or Registry.installed()).options
+    return loaded
+
+
+def check_component(component: Options) -> Iterator[Finding]:
+    """Run every check of the component's kind."""
+    kinds = [kind for kind, contract in CONTRACTS.items() if isinstance(component, pkgutil.resolve_name(contract))]
+    if not kinds:
+        raise UserError(f"{type(component).__name__} derives from none of the contracts in turnout.api.")
+    for check in (*values.OPTION_CHECKS, *_CHECKS.get(kinds[0], ())):
+        try:
+            check(component)
+            problem = None
+        except (Violation, UserError) as error:
+            problem = str(error)
+        except Exception as error:
+            problem = f"It raised {type(error).__name__}: {error}{_place(error, component)}"
+        yield Finding(str(check.__doc__), problem)
+
+
+def assert_conforms(component: Options) -> None:
+    """Raise an `AssertionError` that explains each way in which a component breaks its contract."""
+    if failures := [str(finding) for finding in check_component(component) if finding.problem]:
+        raise Violation("\n".join([f"{type(component).__name__} fails these checks:", *failures]))
+
+
+def _place(error: Exception, component: Options) -> str:
+    """The last line of the component's own package that an error passed through."""
+    package = type(component).__module__.partition(".")[0]
+    places = [
+        f" (at {frame.f_code.co_filename}:{line})"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").partition(".")[0] == package
+    ]
+    return places[-1] if places else ""
