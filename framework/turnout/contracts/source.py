@@ -36,7 +36,10 @@ class TokenStream(ABC):
 
     def windows(self, starts: NDArray[np.int64], length: int) -> Ids:
         """(len(starts), length): the tokens from each of these offsets."""
-        return np.stack([self.read(start, start + length) for start in starts.tolist()])
+        rows = np.empty((len(starts), length), np.int64)
+        for row, start in zip(rows, starts.tolist(), strict=True):
+            row[:] = self.read(start, start + length)
+        return rows
 
     def locate(self, offset: int) -> str:
         """Where a token is stored, for messages."""

@@ -85,7 +85,8 @@ def _fragments(path: Path, file: IO[bytes], form: TextFormat) -> Iterator[Fragme
 
 def _plain(path: Path, file: IO[str], form: TextFormat) -> Iterator[Fragment]:
     line, text = 1, file.read(FRAGMENT_CHARACTERS).removeprefix("\ufeff")
-    if "\0" in text[:16]:
+    # Archives and UTF-16 can be valid UTF-8, but no text is this full of NULs.
+    if text.count("\0", 0, 512) > min(len(text), 512) // 16:
         raise _undecodable(f"{path}:1", form)
     while text:
         if (bad := _first_surrogate(text)) is not None:
@@ -157,7 +158,7 @@ def _first_surrogate(text: str) -> int | None:
 def _undecodable(place: str, form: TextFormat) -> UserError:
     return UserError(
         f"{place}: this is not {form.encoding} text. Save it as UTF-8, or name its encoding (such as cp1252 or "
-        "utf-16) with --encoding, or with `encoding` beside its path in a recipe."
+        "utf-16) with --encoding, or with `encoding` beside its path in a recipe. If it is not text, leave it out."
     )
 
 

@@ -81,13 +81,16 @@ class Concatenation(TokenStream):
         return self._parts[index], offset - int(self._bounds[index])
 
     def read(self, start: int, stop: int) -> Ids:
-        pieces = []
-        while start < stop:
-            part, inside = self._part_at(start)
-            count = min(stop - start, part.length - inside)
-            pieces.append(part.read(inside, inside + count))
-            start += count
-        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces, dtype=np.int64, casting="unsafe")
+        part, inside = self._part_at(start)
+        if stop - start <= part.length - inside:
+            return part.read(inside, inside + stop - start)
+        ids, filled = np.empty(stop - start, np.int64), 0
+        while filled < len(ids):
+            part, inside = self._part_at(start + filled)
+            count = min(len(ids) - filled, part.length - inside)
+            ids[filled : filled + count] = part.read(inside, inside + count)
+            filled += count
+        return ids
 
     def windows(self, starts: NDArray[np.int64], length: int) -> Ids:
         return self._parts[0].windows(starts, length) if len(self._parts) == 1 else super().windows(starts, length)

@@ -22,6 +22,7 @@ from turnout.errors import UserError
 BYTES = "bytes"
 FILES = DEFINITION, CONFIG = "tokenizer.json", "tokenizer_config.json"
 
+_CHAT_TEMPLATE = "chat_template.jinja"
 _LABEL = "turnout_name"
 _KEPT_CONFIG = ("bos_token", "eos_token", "unk_token", "pad_token", "chat_template")
 _USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
@@ -33,6 +34,8 @@ class Tokenizer(ABC):
     vocab_size: int
     end_of_document: int | None = None
     """The id that follows each document, if the vocabulary has one."""
+    start: tuple[int, ...] = ()
+    """The ids that its own template puts before a text, for prompts. A corpus does not get them."""
     definition: str
     """The content of its tokenizer.json."""
     config: dict[str, Any]
@@ -130,6 +133,9 @@ class HuggingFaceTokenizer(Tokenizer):
         if getattr(self._backend.model, "dropout", None):
             self._backend.model.dropout = None
         self.vocab_size = max(self.vocabulary().values(), default=0) + 1
+        with suppress(Exception):  # A vocabulary that cannot spell this has no use for prompts.
+            framed = self._backend.encode("a")
+            self.start = tuple(framed.ids[: framed.special_tokens_mask.index(0)])
         kept = {key: config[key] for key in _KEPT_CONFIG if config.get(key)}
         self.config = {key: value.get("content") if isinstance(value, dict) else value for key, value in kept.items()}
         for token in (str(self.config.pop("eos_token", "")), *_USUAL_ENDS):
@@ -198,6 +204,8 @@ def load_tokenizer(reference: str | Path) -> Tokenizer:
             definition = file.read_text(encoding="utf-8-sig")
             beside = file.with_name(CONFIG)
             config = dict(json.loads(beside.read_bytes())) if beside.is_file() else {}
+            if (template := file.with_name(_CHAT_TEMPLATE)).is_file():
+                config["chat_template"] = template.read_text(encoding="utf-8")
     except (ValueError, TypeError) as error:
         raise UserError(f"{file}, or the {CONFIG} beside it, is not a JSON object in UTF-8: {error}.") from error
     if definition == ByteTokenizer().definition:
@@ -217,8 +225,9 @@ def _download(name: str) -> Path:
 
     try:
         definition = Path(hf_hub_download(name, DEFINITION))
-        with suppress(EntryNotFoundError):
-            hf_hub_download(name, CONFIG, revision=definition.parent.name)
+        for optional in (CONFIG, _CHAT_TEMPLATE):
+            with suppress(EntryNotFoundError):
+                hf_hub_download(name, optional, revision=definition.parent.name)
     except Exception as error:  # Which HTTP library's errors come through depends on the version.
         reason = str(error).strip().partition("\n")[0]
         raise UserError(

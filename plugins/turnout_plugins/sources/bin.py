@@ -44,10 +44,10 @@ def _unmarked_dtype(path: Path, head: bytes, tokenizer: Tokenizer | None) -> str
     for magic, description in _OTHER_FORMATS.items():
         if head.startswith(magic):
             raise UserError(f"{path} is {description}, not bare token ids. Save the ids with numpy.save, as .npy.")
-    pairs = np.frombuffer(head, "<u2", len(head) // 4 * 2).reshape(-1, 2)
+    low, high = np.frombuffer(head, "<u2", len(head) // 4 * 2).reshape(-1, 2).T
     if tokenizer is not None and tokenizer.vocab_size > 2**16:
         doubt = f"the {tokenizer.vocab_size:,} ids of '{tokenizer.name}' do not fit in uint16"
-    elif len(pairs) >= 16 and pairs[:, 0].max() > 16 * pairs[:, 1].max() and pairs[:, 1].max() < 16:
+    elif len(low) >= 16 and high.max() < 16 and low.max() > 16 * high.max():
         doubt = "read as uint16, every second id is zero or nearly so"
     else:
         return "uint16"

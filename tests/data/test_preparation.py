@@ -1,0 +1,127 @@
+import json
+import os
+import shutil
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from multiprocessing import get_context
+from pathlib import Path
+
+import pytest
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from tests.support.data import all_tokens, opened, prose, write_jsonl, write_tokenizer
+from turnout import UserError
+from turnout.data import cache
+from turnout.data.preparation import prepare
+from turnout.data.prepared import open_prepared
+
+TEXTS = [prose(20, seed) for seed in range(5)]
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    return write_jsonl(tmp_path / "corpus.jsonl", TEXTS)
+
+
+@pytest.fixture
+def cached(tmp_path, monkeypatch):
+    """A cache of this test's own."""
+    monkeypatch.setenv("TURNOUT_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache/text"
+
+
+def test_each_document_is_followed_by_the_tokenizers_end(tmp_path, corpus):
+    theirs = write_tokenizer(tmp_path / "mine.json")
+    prepare([corpus], tmp_path / "out", tokenizer=str(tmp_path / "mine.json"))
+    (tmp_path / "mine.json").unlink()
+    assert all_tokens(tmp_path / "out") == [token for text in TEXTS for token in [*theirs.encode(text).ids, 1]]
+    assert opened(tmp_path / "out").vocab_size == theirs.get_vocab_size()
+
+
+def test_under_bytes_document_ends_are_beside_the_tokens(tmp_path):
+    manifest = prepare([write_jsonl(tmp_path / "a.jsonl", ["ab", "", "é", "cde"])], tmp_path / "out")
+    assert (manifest.documents, manifest.empty_documents) == (3, 1)
+    assert bytes(all_tokens(tmp_path / "out")) == "abécde".encode()
+    assert open_prepared(tmp_path / "out").document_ends.tolist() == [2, 4, 7]
+    assert "left out 1 empty document" in opened(tmp_path / "a.jsonl").notes[0]
+
+
+@pytest.mark.parametrize("largest", [256, 65_535, 65_536])
+def test_no_id_is_wrapped(tmp_path, largest):
+    wide = Tokenizer(models.WordLevel({"a": 0, "z": largest}, "a"))
+    wide.pre_tokenizer = pre_tokenizers.Whitespace()
+    wide.save(str(tmp_path / "wide.json"))
+    (tmp_path / "a.txt").write_text("a z a")
+    assert all_tokens(tmp_path / "a.txt", f"data.tokenizer={tmp_path / 'wide.json'}") == [0, largest, 0]
+
+
+def test_files_folders_and_globs_give_each_file_once_in_order(tmp_path):
+    root = tmp_path / "mes données [v2]"
+    for name in ("z.txt", "sub/b.txt", "sub/a.txt", "sub/.DS_Store", "é 1.md", "é 2.md"):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(name + ";", "utf-8")
+    inputs = [root / "z.txt", root / "sub", root / "é *.md", root / "*.txt"]
+    first = prepare(inputs, root / "sub/sortie é")
+    assert bytes(all_tokens(root / "sub/sortie é")).decode() == "z.txt;sub/a.txt;sub/b.txt;é 1.md;é 2.md;"
+    assert prepare(inputs, root / "sub/sortie é") == first
+
+
+def test_nothing_is_overwritten(tmp_path, corpus):
+    prepare([corpus], tmp_path / "out")
+    before = all_tokens(tmp_path / "out")
+    with pytest.raises(UserError, match="holds other text"):
+        prepare([write_jsonl(corpus, ["other"])], tmp_path / "out")
+    assert all_tokens(tmp_path / "out") == before
+    with pytest.raises(UserError, match="not an empty folder"):
+        prepare([tmp_path / "out/tokenizer.json"], tmp_path)
+
+
+def test_a_failure_leaves_nothing_behind(tmp_path, corpus):
+    corpus.write_bytes(corpus.read_bytes() + b"{")
+    with pytest.raises(UserError, match=r"corpus\.jsonl:6"):
+        prepare([corpus], tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_newer_format_is_refused(tmp_path, corpus):
+    prepare([corpus], tmp_path / "out")
+    (tmp_path / "out/prepared.json").write_text(json.dumps({"version": 2}))
+    with pytest.raises(UserError, match="format version 2"):
+        opened(tmp_path / "out")
+
+
+def test_a_folder_of_format_version_1_still_opens():
+    data = opened(Path(__file__).parents[1] / "fixtures/prepared-v1")
+    stream = data.train[0].stream
+    assert data.tokenizer.decode(stream.read(0, stream.length).tolist()) == "the train stops.</s>the café</s>"
+    assert stream.document_ends.tolist() == [5, 8]
+    assert data.fingerprint == "51a9e9dd129ac6ef"
+
+
+@pytest.mark.parametrize("hashed_each_time", [0, 2**20])
+def test_raw_text_is_prepared_once_and_again_when_it_changes(tmp_path, monkeypatch, cached, hashed_each_time):
+    monkeypatch.setattr(cache, "_ALWAYS_HASHED_BYTES", hashed_each_time)
+    path = tmp_path / "a.txt"
+    path.write_text("one text")
+    assert bytes(all_tokens(path)) == b"one text"
+    (tokens,) = cached.glob("*/tokens.raw")
+    written, times = tokens.stat().st_mtime_ns, path.stat()
+    assert bytes(all_tokens(shutil.copy(path, tmp_path / "moved.txt"))) == b"one text"
+    assert [file.stat().st_mtime_ns for file in cached.glob("*/tokens.raw")] == [written]
+    path.write_text("two text")
+    os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
+    assert bytes(all_tokens(path)) == b"two text"
+
+
+def test_a_damaged_cache_is_made_again(corpus, cached):
+    before = all_tokens(corpus)
+    next(cached.glob("*/tokens.raw")).write_bytes(b"cut")
+    assert all_tokens(corpus) == before
+
+
+def test_processes_that_prepare_at_once_get_one_whole_folder(tmp_path, cached):
+    corpus = write_jsonl(tmp_path / "a.jsonl", TEXTS * 4000)
+    with ProcessPoolExecutor(3, get_context("spawn")) as pool:
+        manifests = list(pool.map(partial(prepare, [corpus]), [tmp_path / "out"] * 3))
+    assert manifests[0] == manifests[1] == manifests[2]
+    assert bytes(all_tokens(tmp_path / "out")) == "".join(TEXTS * 4000).encode()

@@ -1,0 +1,94 @@
+import json
+
+import pytest
+import tokenizers
+
+from tests.support.data import prose, write_tokenizer
+from turnout import UserError
+from turnout.data import encoding
+from turnout.data.tokenizer import load_tokenizer
+
+TEXT = prose(60, seed=4)
+
+
+@pytest.fixture(params=["bytes", "byte_level", "sentencepiece"])
+def lossless(request, tmp_path):
+    if request.param == "bytes":
+        return load_tokenizer("bytes")
+    write_tokenizer(tmp_path / "mine.json", request.param)
+    return load_tokenizer(tmp_path / "mine.json")
+
+
+def test_streamed_text_comes_in_whole_characters_and_keeps_its_spaces(lossless):
+    prompt, ids = lossless.encode("the"), lossless.encode("the " + TEXT)
+    assert lossless.decode(ids) == "the " + TEXT
+    prompt = ids[: len(prompt)]
+    pieces = list(lossless.decode_stream(iter(ids[len(prompt) :]), after=prompt))
+    assert lossless.decode(prompt) + "".join(pieces) == "the " + TEXT
+    assert len(pieces) > 20
+
+
+def test_token_bytes_add_up_to_the_text(lossless):
+    # SentencePiece puts a space before a text.
+    extra = lossless.definition.count('"Prepend"')
+    assert lossless.token_bytes()[lossless.encode(TEXT)].sum() == len(TEXT.encode()) + extra
+    assert lossless.end_of_document is None or lossless.token_bytes()[lossless.end_of_document] == 0
+
+
+def test_a_saved_tokenizer_loads_here_and_in_hugging_faces_library(lossless, tmp_path):
+    lossless.save(tmp_path / "saved")
+    loaded = load_tokenizer(tmp_path / "saved")
+    assert (loaded.fingerprint, loaded.end_of_document) == (lossless.fingerprint, lossless.end_of_document)
+    assert loaded.name in ("bytes", "mine.json")
+    theirs = tokenizers.Tokenizer.from_file(str(tmp_path / "saved/tokenizer.json"))
+    text = TEXT + "".join(map(chr, range(0x250))) * (lossless.name == "bytes")
+    assert theirs.encode(text).ids == loaded.encode(text) == lossless.encode(text)
+
+
+def test_truncation_padding_and_dropout_in_the_file_do_not_reach_the_corpus(tmp_path):
+    theirs = write_tokenizer(tmp_path / "tokenizer.json")
+    expected = theirs.encode(TEXT).ids
+    theirs.enable_truncation(8)
+    theirs.enable_padding(length=1000)
+    theirs.model.dropout = 0.9
+    theirs.save(str(tmp_path / "tokenizer.json"))
+    assert load_tokenizer(tmp_path).encode(TEXT) == expected
+
+
+def test_the_configured_eos_token_ends_documents(tmp_path):
+    write_tokenizer(tmp_path / "tokenizer.json")
+    assert load_tokenizer(tmp_path).end_of_document == 1
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"eos_token": {"content": "<unk>"}}))
+    assert load_tokenizer(tmp_path).end_of_document == 0
+
+
+def test_a_start_token_and_a_chat_template_are_kept_but_not_applied(tmp_path):
+    theirs = write_tokenizer(tmp_path / "tokenizer.json")
+    plain = theirs.encode(TEXT).ids
+    theirs.post_processor = tokenizers.processors.TemplateProcessing("<unk> $A <unk>", special_tokens=[("<unk>", 0)])
+    theirs.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "chat_template.jinja").write_text("{{ messages }}")
+    load_tokenizer(tmp_path).save(tmp_path / "saved")
+    loaded = load_tokenizer(tmp_path / "saved")
+    assert (loaded.start, loaded.config["chat_template"], loaded.encode(TEXT)) == ((0,), "{{ messages }}", plain)
+
+
+def test_what_is_not_a_tokenizer_is_refused(tmp_path):
+    (tmp_path / "vocab.json").write_text('{"a": 0}')
+    messages = {"vocab.json": "is not a Hugging Face tokenizer", "lost.json": "does not exist", "": "has no tokenizer"}
+    for name, message in messages.items():
+        with pytest.raises(UserError, match=message):
+            load_tokenizer(str(tmp_path / name))
+
+
+@pytest.mark.parametrize("family", ["byte_level", "sentencepiece", "wordpiece"])
+@pytest.mark.parametrize("separator", [" ", "\n", ","])
+def test_a_long_document_gives_the_tokens_that_it_would_give_whole(tmp_path, monkeypatch, family, separator):
+    monkeypatch.setattr(encoding, "PIECE_CHARACTERS", 200)
+    monkeypatch.setattr(encoding, "_BATCH_CHARACTERS", 2000)
+    theirs, text = write_tokenizer(tmp_path / "tokenizer.json", family), prose(3000, seed=1).replace(" ", separator)
+    fragments = [*((text[start : start + 700], False) for start in range(0, len(text), 700)), ("", True)]
+    runs = list(encoding.encode_documents(fragments, load_tokenizer(tmp_path)))
+    assert [token for ids, _ in runs for token in ids.tolist()] == theirs.encode(text).ids
+    assert len(runs) > 40
+    assert [last for _, last in runs] == [False] * (len(runs) - 1) + [True]
