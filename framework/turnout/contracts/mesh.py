@@ -38,6 +38,8 @@ class Layout:
     """Into how many parts each block's `Split`, and the vocabulary, are divided."""
     stages: int = 1
     """Over how many ranks the layers are divided."""
+    stages_per_rank: int = 1
+    """How many runs of consecutive layers each of those ranks has."""
     keeps_gathered: bool = True
     """Whether all of a rank's layers stay gathered through a step, with whole gradients, or only those in use."""
 

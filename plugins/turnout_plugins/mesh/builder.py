@@ -76,6 +76,7 @@ class FSDP(MeshBuilder):
             sequence_shards=axes.cp,
             feature_shards=axes.tp,
             stages=axes.pp,
+            stages_per_rank=self.stages_per_rank if axes.pp > 1 else 1,
             keeps_gathered=not reshard,
         )
 

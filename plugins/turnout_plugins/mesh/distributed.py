@@ -62,8 +62,7 @@ class DistributedMesh(Mesh):
 
     def own_layers(self, n_layers: int) -> list[range]:
         """The layers of each of this rank's stages. The last stage, which also has the loss, is never the longer."""
-        pp = self.axes.pp
-        stages = pp * self.options.stages_per_rank if pp > 1 else 1
+        pp, stages = self.axes.pp, self.axes.pp * self.layout.stages_per_rank
         return [portion(n_layers, stages, stage) for stage in range(self.meshes["pp"].get_local_rank(), stages, pp)]
 
 
