@@ -4,9 +4,23 @@ Importing this package does not import torch. What a plugin's components need is
 """
 
 from turnout.errors import RunError, UserError
+from turnout.inference.commands import Evaluation, evaluate, export, generate, load_model
 from turnout.plugins.hooks import Component, hookimpl
 from turnout.runs.process import tune_process
 from turnout.runs.report import Summary
 from turnout.runs.train import train
 
-__all__ = ["Component", "RunError", "Summary", "UserError", "hookimpl", "train", "tune_process"]
+__all__ = [
+    "Component",
+    "Evaluation",
+    "RunError",
+    "Summary",
+    "UserError",
+    "evaluate",
+    "export",
+    "generate",
+    "hookimpl",
+    "load_model",
+    "train",
+    "tune_process",
+]

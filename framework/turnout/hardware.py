@@ -5,7 +5,7 @@ import platform
 import re
 import resource
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -28,6 +28,8 @@ class Device:
     index: int | None = None
     peak_flops: float | None = None
     """The maker's figure for dense 16-bit matrix products, where it is known."""
+    present: bool = True
+    """False for a device that is only planned for. Plugins then decide without touching it or building anything."""
 
     @property
     def torch(self) -> torch.device:
@@ -93,14 +95,20 @@ def find_device(kind: str = "auto", world: World | None = None) -> Device:
     gpu = torch.cuda.get_device_properties(index)
     dtype = torch.bfloat16 if gpu.major >= 8 else torch.float16
     known = known_gpu(gpu.name)
-    return Device("cuda", gpu.name, gpu.total_memory, dtype, index, known.peak_flops if known else None)
+    if known is not None and abs(known.memory / gpu.total_memory - 1) < 0.05:
+        # The table's round figure, so that a plan for the card and a run on it choose the same micro-batch.
+        return replace(known, name=gpu.name, index=index)
+    return Device("cuda", gpu.name, gpu.total_memory, dtype, index)
 
 
 def peak_memory(device: Device) -> int:
     """The most bytes that this process has held: the allocator's on a GPU, and the resident set on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device.torch)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    if sys.platform == "linux":
+        # Not `getrusage`, whose peak a process inherits from the one that started it.
+        return int(Path("/proc/self/status").read_bytes().partition(b"VmHWM:")[2].split()[0]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def _host_memory() -> int:

@@ -38,3 +38,6 @@ class LoggerBuilder(Options):
     @abstractmethod
     def build(self, run: RunInfo) -> Logger:
         """An open logger."""
+
+    def check(self) -> None:
+        """Raise `UserError` if this logger cannot work here, before the run has written anything."""

@@ -9,6 +9,7 @@ from turnout.errors import UserError, suggestion
 from turnout.locations import shipped
 from turnout.plugins.hooks import CONTRACTS
 from turnout.recipe.document import MAX_DEPTH, Node, read_file, read_override
+from turnout.recipe.settings import SECTIONS
 
 BASE = "base"
 _ALTERNATIVES = {
@@ -65,7 +66,8 @@ def _ancestry(path: Path) -> list[Node]:
     chain, layers = [path.resolve()], []
     while True:
         node = read_file(path)
-        entries = _entries(node)
+        # A section whose every line is commented out sets nothing.
+        entries = {key: value for key, value in _entries(node).items() if value.content != "" or key not in SECTIONS}
         parent = entries.pop("extends", None)
         layers.append(replace(node, content=entries))
         if chain[-1] == base:

@@ -110,3 +110,7 @@ class Settings(Options):
     train: TrainSettings = Field(default_factory=TrainSettings)
     eval: EvalSettings = Field(default_factory=EvalSettings)
     checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)
+
+
+SECTIONS = {name: field.default_factory for name, field in Settings.model_fields.items() if field.default_factory}
+"""The keys that hold other keys, and the class of each."""

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from turnout.contracts.logger import Logger, LoggerBuilder, RunInfo
-from turnout.errors import RunError, UserError
+from turnout.errors import RunError
 from turnout.recipe.recipe import Choice
 from turnout.runs.folder import RunFolder
 from turnout.runs.report import Reporter
@@ -26,8 +26,6 @@ class Journal:
         for choice in loggers:
             try:
                 self._loggers.append((choice.name, choice.options.build(run)))
-            except UserError:
-                raise
             except Exception as error:
                 self._report(choice.name, error)
         self._file = RunFolder(run.folder).metrics.open("ab")

@@ -1,13 +1,16 @@
 """From a plan to a job that is ready to step. This is where all the plugins meet."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from turnout.contracts.mesh import ShardedModel
 from turnout.contracts.partitioner import Partitioner
 from turnout.errors import UserError
+from turnout.model.batch import Context
 from turnout.model.initial import distributions, initialize, model_on_meta
 from turnout.model.layers import Normal
 from turnout.runs.checkpoint import Checkpoint
@@ -31,7 +34,6 @@ class Job:
 def lay_out(plan: Plan) -> tuple[ShardedModel, dict[str, Normal], dict[str, int]]:
     """The model on its mesh with its weights unfilled, and each parameter's initial distribution and size."""
     settings = plan.recipe.settings
-    _check_memory(plan)
     mesh = plan.recipe.mesh.options.build(plan.layout, plan.device, plan.precision)
     attention = mesh.wrap_attention(plan.block.attention_backend())
     gpt = model_on_meta(plan.shape, plan.precision, plan.block, attention, plan.loss, plan.device.torch, settings.seed)
@@ -40,7 +42,7 @@ def lay_out(plan: Plan) -> tuple[ShardedModel, dict[str, Normal], dict[str, int]
     mesh.split(gpt, plan.block.split(plan.shape))
     for block in gpt.blocks.values():
         if settings.train.activation_checkpointing:
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+            block.forward = partial(_recomputed, block.forward)
         if plan.compile:
             block.compile()
     return mesh.shard(gpt), initial, parameters
@@ -50,6 +52,7 @@ def assemble(plan: Plan, saved: Checkpoint | None = None) -> Job:
     """Build a job: new, or as it was at a checkpoint from any mesh."""
     recipe, settings = plan.recipe, plan.recipe.settings
     partitioner = plan.partitioner(saved.state.partitioner if saved else {})
+    _check_memory(plan)
     model, initial, parameters = lay_out(plan)
 
     trainable = [weight for weight in model.weights if weight.trainable]
@@ -66,6 +69,12 @@ def assemble(plan: Plan, saved: Checkpoint | None = None) -> Job:
         for weight in model.weights:
             initialize(weight, initial[weight.name], settings.seed)
     return Job(plan, model, optimizer, partitioner, parameters)
+
+
+def _recomputed(forward: Callable[[Tensor, Context], Tensor], x: Tensor, context: Context) -> Tensor:
+    """The compiler traces `checkpoint` only when it is called from a function like this one, and else skips it."""
+    y: Tensor = checkpoint(forward, x, context, use_reentrant=False)
+    return y
 
 
 def _check_memory(plan: Plan) -> None:

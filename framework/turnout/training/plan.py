@@ -6,6 +6,8 @@ from importlib.metadata import version
 from platform import python_version
 from typing import Any
 
+import torch
+
 from turnout.contracts.block import BlockBuilder
 from turnout.contracts.loss import LossBuilder
 from turnout.contracts.mesh import Layout
@@ -100,7 +102,12 @@ class Plan:
         resolved[RECORD] = {
             "versions": {"python": python_version()} | {name: version(name) for name in ("turnout", "torch")},
             "plugins": packages,
-            "hardware": {"name": self.device.name, "nodes": self.world.nodes, "nproc": self.world.ranks_per_node},
+            "hardware": {
+                "name": self.device.name,
+                "nodes": self.world.nodes,
+                "nproc": self.world.ranks_per_node,
+                "threads": torch.get_num_threads(),
+            },
             "dtypes": dtypes,
             "kernels": self.kernels,
             "tokenizer": self.data.tokenizer.name if self.data.tokenizer else None,
@@ -117,11 +124,20 @@ class Plan:
 def make_plan(recipe: Recipe, world: World, device: Device, origin: Pretrained | None = None) -> Plan:
     """Check that a recipe can run on this hardware, and open its data. `origin` stands in for `model.init_from`."""
     precision, mixin = choose_precision(recipe, device)
+    for logger in recipe.loggers:
+        logger.options.check()
     if origin is None and recipe.settings.model.init_from is not None:
         origin = open_pretrained(recipe.settings.model.init_from)
     sizes = model_sizes(recipe, origin.shape if origin else None)
     tokenizer = origin.tokenizer if origin else None
     data = open_data(recipe, seq_len=sizes["seq_len"], model_tokenizer=tokenizer, vocab_size=sizes["vocab_size"])
+    guessed = origin and not tokenizer and recipe.settings.data.tokenizer == "auto"
+    if guessed and data.tokenizer and data.tokenizer.vocab_size != data.vocab_size:
+        raise recipe.error(
+            "data.tokenizer",
+            f"{recipe.settings.model.init_from} records no tokenizer, and its {data.vocab_size:,} token ids are not "
+            f"those of '{data.tokenizer.name}'. Name the tokenizer that it was trained with.",
+        )
     shape = ModelShape(**sizes | {"vocab_size": data.vocab_size})
     layout = recipe.mesh.options.layout(world, shape, recipe.block.options.split(shape))
     return Plan(recipe, world, device, precision, mixin, shape, layout, data, origin)
