@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
@@ -88,50 +88,54 @@ def open_validation(
 def _open(recipe: Recipe, seq_len: int, of_model: Tokenizer | None, vocab_size: int | None, *, training: bool) -> Data:
     settings = recipe.settings.data
     listed = find_entries(recipe, "train") if training or settings.val_fraction else []
-    entries = [*listed, *find_entries(recipe, "val")]
-    agreed = agreed_tokenizer(recipe, entries, of_model)
-    streams = [_open_stream(entry, agreed) for entry in entries]
-    tokenizer = agreed or next((stream.tokenizer for stream in streams if stream.tokenizer), None)
+    held_out = find_entries(recipe, "val")
+    entries = [*listed, *held_out]
+    named = agreed_tokenizer(recipe, entries, of_model)
+    streams = [entry.open(named) for entry in entries]
+    tokenizer = named or next((stream.tokenizer for stream in streams if stream.tokenizer), None)
+    if tokenizer and not named and not listed and vocab_size not in (None, tokenizer.vocab_size):
+        raise recipe.error("data.val", "the model has no tokenizer to read this text with. Set data.tokenizer.")
     vocab_size = _given_vocabulary(recipe, tokenizer, vocab_size)
+    notes = [*(note for stream in streams for note in stream.notes), *_overlap(listed, held_out)]
+
     # Where text alone chose the tokenizer, token files beside it must fit that one, or they were made by another.
-    bound = tokenizer.vocab_size if tokenizer and not agreed else vocab_size or _MAX_VOCABULARY
-    surveys = [
-        *_survey(entries[: len(listed)], streams, bound),
-        *_survey(entries[len(listed) :], streams[len(listed) :], bound),
-    ]
-    notes = [note for stream in streams for note in stream.notes]
+    bound = tokenizer.vocab_size if tokenizer and not named else vocab_size or _MAX_VOCABULARY
+    surveys = _survey(listed, streams[: len(listed)], bound) + _survey(held_out, streams[len(listed) :], bound)
     if vocab_size is None:
         bound = vocab_size = _vocabulary_of(recipe, surveys)
         notes.append(f"No tokenizer is named, so the vocabulary is the data's largest id plus one: {vocab_size:,}.")
-    marker = _end_of_document(recipe, tokenizer, streams, vocab_size)
 
+    marker = _end_of_document(recipe, tokenizer, streams, vocab_size)
     train, validation = [], []
-    for index, (entry, stream) in enumerate(zip(entries, streams, strict=True)):
-        cut = stream.length - round(stream.length * (settings.val_fraction or 0)) if index < len(listed) else 0
+    for entry, stream in zip(entries, streams, strict=True):
+        whole = Span(stream, 0, stream.length, seq_len, bound, marker)
+        cut = 0 if entry in held_out else stream.length - round(stream.length * (settings.val_fraction or 0))
         with blame(entry.node, entry.key):
-            if training and index < len(listed):
-                train.append(_long_enough(Span(stream, 0, cut, seq_len, bound, marker)))
-            if settings.val_fraction or index >= len(listed):
-                validation.append(_scorable(Span(stream, cut, stream.length, seq_len, bound, marker)))
+            if training and entry in listed:
+                train.append(_long_enough(replace(whole, stop=cut)))
+            if settings.val_fraction or entry in held_out:
+                validation.append(_scorable(replace(whole, start=cut)))
     weights = [entry.weight or span.samples for entry, span in zip(listed, train, strict=False)]
     notes += _repetition(recipe, train, weights)
     fingerprint = _fingerprint(train, surveys, weights, masked=settings.mask_documents)
     return Data(recipe, train, weights, validation, seq_len, vocab_size, tokenizer, fingerprint, notes)
 
 
-def _open_stream(entry: Entry, tokenizer: Tokenizer | None) -> TokenStream:
-    with blame(entry.node, entry.key):
-        stream = entry.source.open(tokenizer)
-        if not stream.length:
-            raise UserError(f"{stream.name} is empty. Give data that has some tokens.")
-    return stream
+def _overlap(train: Sequence[Entry], held_out: Sequence[Entry]) -> Iterator[str]:
+    files = {file for entry in held_out for file in entry.files()}
+    if files and (shared := files.intersection(file for entry in train for file in entry.files())):
+        yield f"Warning: {min(shared)} is in both data.train and data.val, so the validation loss will be too good."
 
 
-def _survey(entries: Sequence[Entry], streams: Sequence[TokenStream], bound: int) -> Iterator[Survey]:
-    for entry, stream in zip(entries, streams, strict=False):
+def _survey(entries: Sequence[Entry], streams: Sequence[TokenStream], bound: int) -> list[Survey]:
+    """Read the shortest streams in full, as many as the limit allows, and parts of the rest."""
+    shortest = sorted(range(len(streams)), key=lambda index: streams[index].length)
+    totals = dict(zip(shortest, accumulate(streams[index].length for index in shortest), strict=True))
+    surveys = []
+    for index, entry in enumerate(entries):
         with blame(entry.node, entry.key):
-            found = survey(stream, bound, complete=stream.length * len(entries) <= MAX_SCANNED_TOKENS)
-        yield found
+            surveys.append(survey(streams[index], bound, complete=totals[index] <= MAX_SCANNED_TOKENS))
+    return surveys
 
 
 def _given_vocabulary(recipe: Recipe, tokenizer: Tokenizer | None, vocab_size: int | None) -> int | None:

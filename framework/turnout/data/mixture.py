@@ -52,5 +52,4 @@ class Mixture(Partitioner):
 def _taken(count: NDArray[np.int64], turn: Fraction) -> NDArray[np.int64]:
     """How many of the first `count` positions a source takes: `count * turn`, rounded."""
     periods, rest = np.divmod(count, turn.denominator)
-    taken: NDArray[np.int64] = periods * turn.numerator
-    return taken + (rest * turn.numerator + turn.denominator // 2) // turn.denominator
+    return np.asarray(periods * turn.numerator + (rest * turn.numerator + turn.denominator // 2) // turn.denominator)

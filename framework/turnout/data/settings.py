@@ -37,7 +37,8 @@ def _as_entries(value: Any) -> Any:
     return [item if isinstance(item, dict | SourceSettings) else {"path": item} for item in items]
 
 
-Sources = Annotated[tuple[SourceSettings, ...], BeforeValidator(_as_entries)]
+_AsWritten = str | SourceSettings | list[str | SourceSettings] | None
+Sources = Annotated[tuple[SourceSettings, ...], BeforeValidator(_as_entries, json_schema_input_type=_AsWritten)]
 
 
 class DataSettings(Options):

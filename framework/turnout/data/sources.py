@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from turnout.contracts.source import Claim, DataSource
+from turnout.contracts.source import Claim, DataSource, TokenStream
 from turnout.data.files import list_files
 from turnout.data.settings import SourceSettings
 from turnout.data.tokenizer import Tokenizer, load_tokenizer
@@ -17,14 +17,25 @@ from turnout.recipe.recipe import Recipe
 from turnout.recipe.validation import validate
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Entry:
     """One item of `data.train` or `data.val`, with the source that reads it."""
 
     key: str
     node: Node
     source: DataSource
+    path: Path | None
     weight: float | None
+
+    def files(self) -> list[Path]:
+        return [] if self.path is None else list_files(self.path)
+
+    def open(self, tokenizer: Tokenizer | None) -> TokenStream:
+        with blame(self.node, self.key):
+            stream = self.source.open(tokenizer)
+            if not stream.length:
+                raise UserError(f"{stream.name} is empty. Give data that has some tokens.")
+        return stream
 
 
 @contextmanager
@@ -56,7 +67,7 @@ def _entry(key: str, node: Node, settings: SourceSettings, registry: Registry) -
     if settings.path is not None:
         options["path"] = Node(str(settings.path), node.origin, literal=True)
     source = validate(kind, replace(node, content=options), key, [f"{key}.source", f"{key}.weight"])
-    return Entry(key, node, source, settings.weight)
+    return Entry(key, node, source, settings.path, settings.weight)
 
 
 def _claimant(path: Path, registry: Registry) -> type[DataSource]:

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from turnout.data.files import reading
 from turnout.errors import UserError
+from turnout.interop.repository import Repository
 
 BYTES = "bytes"
 FILES = DEFINITION, CONFIG = "tokenizer.json", "tokenizer_config.json"
@@ -126,7 +127,7 @@ class HuggingFaceTokenizer(Tokenizer):
         try:
             self._backend = tokenizers.Tokenizer.from_str(definition)
         except Exception as error:  # The library raises nothing narrower.
-            raise UserError(f"{name} is not a Hugging Face tokenizer.json: {error}.") from error
+            raise UserError(f"{name} is not a Hugging Face tokenizer.json: {error}. Copy or save it again.") from error
         # These are settings for fine-tuning inputs. On a corpus they would lose text, add tokens, or vary by run.
         self._backend.no_truncation()
         self._backend.no_padding()
@@ -187,51 +188,38 @@ class HuggingFaceTokenizer(Tokenizer):
         return sizes
 
 
-def load_tokenizer(reference: str | Path) -> Tokenizer:
-    """`bytes`, a tokenizer.json, a folder that holds one, or the name of a model on the Hugging Face Hub."""
-    name, path = str(reference), Path(reference)
-    if isinstance(reference, str) and name.lower() == BYTES:
+def load_tokenizer(reference: str | Path, name: str | None = None) -> Tokenizer:
+    """`bytes`, a tokenizer.json, a folder that holds one, or a model on the Hugging Face Hub.
+
+    A `Path` is never looked for on the Hub. `name` is what to call a tokenizer that was not saved with a name.
+    """
+    path = Path(reference)
+    if isinstance(reference, str) and reference.lower() == BYTES:
         return ByteTokenizer()
-    if not path.exists():
-        if isinstance(reference, Path) or name.endswith(".json") or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name):
-            raise UserError(f"The tokenizer {name} does not exist. Check the path.")
-        path = _download(name)
-    file = path / DEFINITION if path.is_dir() else path
-    if not file.is_file():
-        raise UserError(f"{path} has no {DEFINITION}. Transformers' AutoTokenizer.save_pretrained writes one.")
-    try:
-        with reading(file):
-            definition = file.read_text(encoding="utf-8-sig")
-            beside = file.with_name(CONFIG)
-            config = dict(json.loads(beside.read_bytes())) if beside.is_file() else {}
-            if (template := file.with_name(_CHAT_TEMPLATE)).is_file():
-                config["chat_template"] = template.read_text(encoding="utf-8")
-    except (ValueError, TypeError) as error:
-        raise UserError(f"{file}, or the {CONFIG} beside it, is not a JSON object in UTF-8: {error}.") from error
+    if not path.exists() and (isinstance(reference, Path) or path.suffix == ".json" or path.is_absolute()):
+        raise UserError(f"The tokenizer {reference} does not exist. Check the path.")
+    files = Repository(str(path.parent if path.is_file() else reference))
+    if (file := path if path.is_file() else files.find(DEFINITION)) is None:
+        raise UserError(f"{reference} has no {DEFINITION}. Transformers' AutoTokenizer.save_pretrained writes one.")
+    definition = _read_text(file)
     if definition == ByteTokenizer().definition:
         return ByteTokenizer()
-    return _parse(str(config.get(_LABEL, name)), definition, json.dumps(config))
+    config = files.read_json(CONFIG) or {}
+    if template := files.find(_CHAT_TEMPLATE):
+        config["chat_template"] = _read_text(template)
+    name = config.get(_LABEL) or name or (path.absolute() if path.exists() else reference)
+    return _parse(str(name), definition, json.dumps(config))
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with reading(path):
+            return path.read_text(encoding="utf-8-sig")
+    except UnicodeError as error:
+        raise UserError(f"{path} is not UTF-8 text. Give a Hugging Face {DEFINITION}.") from error
 
 
 @cache
 def _parse(name: str, definition: str, config: str) -> Tokenizer:
     """Many prepared folders may hold the same tokenizer, and parsing a large one takes half a second."""
     return HuggingFaceTokenizer(name, definition, json.loads(config))
-
-
-def _download(name: str) -> Path:
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
-
-    try:
-        definition = Path(hf_hub_download(name, DEFINITION))
-        for optional in (CONFIG, _CHAT_TEMPLATE):
-            with suppress(EntryNotFoundError):
-                hf_hub_download(name, optional, revision=definition.parent.name)
-    except Exception as error:  # Which HTTP library's errors come through depends on the version.
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(
-            f"The tokenizer '{name}' is not a file or folder, and its {DEFINITION} cannot be had from the "
-            f"Hugging Face Hub ({reason}). Give '{BYTES}', a model's name, or a path."
-        ) from error
-    return definition

@@ -99,7 +99,7 @@ def find_rows(name: str, data: Bytes, count: int, column: Column) -> Rows:
     offsets, sizes = _cells(name, data, edges, column)
     dtype = column.dtype
     if dtype is None:
-        codes = np.unique(data[offsets]) if sizes.all() else ()
+        codes = np.unique(data[offsets]) if sizes.all() else data[:0]
         if len(codes) != 1 or (dtype := _DTYPE_CODES.get(int(codes[0]))) is None:
             raise UserError(f"The arrays in {name} do not all have one integer dtype. Write them again so.")
         offsets, sizes = offsets + 1, sizes - 1
@@ -127,7 +127,7 @@ def _cells(name: str, data: Bytes, edges: Sizes, column: Column) -> tuple[Sizes,
     checked = len(starts) if len(varying) > 1 else 1
     for place, index in enumerate(varying):
         stated[index] = data[edges[:checked, None] + 4 * place + np.arange(4)].view("<u4")[:, 0].astype(np.int64)
-    if (sum(stated.values()) != (spare[:checked] if varying else spare)).any():
+    if np.any(sum(stated.values()) != (spare[:checked] if varying else spare)):
         raise damaged(name, "the sizes of a row's cells do not add up")
     if len(varying) == 1:
         stated[varying[0]] = spare

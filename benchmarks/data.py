@@ -1,0 +1,201 @@
+"""Measure the order of samples, opening, loading and tokenizing, each beside what it replaces.
+
+python -m benchmarks.data order open load prepare memory
+
+Where mosaicml-streaming is installed, `order` and `load` time it too. Files are read from the page cache.
+"""
+
+import argparse
+import importlib.util
+import itertools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from tests.support.commands import TURNOUT
+from tests.support.data import batches_of, data_recipe, opened, write_llmc, write_mds
+from turnout.api import Sampling, World, load_tokenizer
+from turnout.data.corpus import open_data
+from turnout.data.preparation import prepare
+from turnout_plugins.partitioners.builders import Reserved
+
+LENGTH, BATCH, VOCABULARY = 2048, 32, 50_257
+HAS_STREAMING = importlib.util.find_spec("streaming") is not None
+
+
+def seconds(function, *arguments, **options):
+    start = time.perf_counter()
+    function(*arguments, **options)
+    return time.perf_counter() - start
+
+
+def traced_megabytes(function, *arguments):
+    tracemalloc.start()
+    function(*arguments)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak / 1e6
+
+
+def order(folder, options):
+    """All 1,024 ids of a random step on 8 nodes of 8 ranks, from nothing."""
+
+    def ours(samples, step):
+        partitioner = Reserved(num_canonical_nodes=64).build(Sampling(samples, 1024, 17, True), World(8, 8), {})
+        return partitioner.order(np.concatenate([partitioner.deal(step, rank) for rank in range(64)]))
+
+    def streamings(samples):
+        ids = get_partitions("relaxed", samples, 64, 8, 8, 1, 16, 0, 8)
+        return get_shuffle("py1e", np.full(samples // 8192, 8192), 64, 17, 0, 2**18)[ids]
+
+    steps = np.random.default_rng(0).integers(1, 10**8, 200).tolist()
+    for samples in (2**23, 10**10):
+        ours(samples, 1)
+        times = [1e3 * seconds(ours, samples, step) for step in steps]
+        memory = traced_megabytes(ours, samples, steps[0])
+        print(
+            f"order, {samples:,} samples: {statistics.median(times):.2f} ms, at worst {max(times):.2f}, {memory:.2f} MB"
+        )
+    if HAS_STREAMING:
+        from streaming.base.partition import get_partitions
+        from streaming.base.shuffle import get_shuffle
+
+        took, memory = seconds(streamings, 2**23), traced_megabytes(streamings, 2**23)
+        print(f"order, {2**23:,} samples, mosaicml-streaming: {1e3 * took:,.0f} ms, {memory:,.0f} MB")
+
+
+def open_huge(folder, options):
+    """From a recipe to checked and fingerprinted data, and on to its first shuffled batch."""
+    with (folder / "huge.bin").open("wb") as file:
+        file.truncate(10**11)
+    recipe, start = data_recipe(folder / "huge.bin", f"train.global_batch={BATCH}"), time.perf_counter()
+    data = open_data(recipe, seq_len=LENGTH, vocab_size=VOCABULARY)
+    took = time.perf_counter() - start
+    print(
+        f"open, a sparse file of 100 GB: {took:.3f} s, and {seconds(list, batches_of(data, range(1, 2))):.3f} s more to a batch"
+    )
+
+
+def load(folder, options):
+    """Shuffled batches as fast as one rank can take them."""
+    ids = np.minimum(np.random.default_rng(0).zipf(1.2, 2**22), VOCABULARY - 1)
+    ids = np.concatenate([np.roll(ids, shift).astype(np.uint16) for shift in range(16)])
+    steps = len(ids) // LENGTH // BATCH
+
+    def report(name, took, note=""):
+        print(f"load, {name}: {steps * BATCH * LENGTH / took / 1e6:,.1f} million tokens/s{note}")
+
+    def ours(name, path, *overrides):
+        start = time.perf_counter()
+        data = opened(path, f"train.global_batch={BATCH}", *overrides, seq_len=LENGTH, vocab_size=VOCABULARY)
+        opening = time.perf_counter() - start
+        took = seconds(lambda: sum(map(len, batches_of(data, range(1, steps + 1)))))
+        report(name, took, f", or {len(ids) / (took + opening) / 1e6:,.1f} with its first opening")
+
+    def by_hand():
+        tokens = np.memmap(folder / "ids.bin", np.uint16, "r")
+        for starts in np.random.default_rng(0).integers(0, len(tokens) - LENGTH - 1, (steps, BATCH)):
+            rows = torch.from_numpy(np.stack([tokens[start : start + LENGTH + 1] for start in starts]).astype(np.int64))
+            rows[:, :-1].contiguous(), rows[:, 1:].contiguous()
+
+    def streamings(path):
+        from streaming import StreamingDataset
+
+        rows = iter(StreamingDataset(local=str(path), batch_size=BATCH, shuffle=True))
+        for _ in range(steps):
+            torch.from_numpy(np.stack([row["tokens"] for row in itertools.islice(rows, BATCH)])).long()
+
+    ids.tofile(folder / "ids.bin")
+    ours("one .bin", folder / "ids.bin")
+    report("one .bin, a loop over numpy.memmap that checks nothing", seconds(by_hand))
+    ours("one .bin, documents masked", folder / "ids.bin", "data.mask_documents=true", "data.end_of_document=90")
+    for number, shard in enumerate(np.split(ids, 64)):
+        write_llmc(folder / f"shard_{number:02}.bin", shard)
+    ours("64 llm.c shards", folder / "shard_*.bin")
+    shards = [[(row,) for row in shard] for shard in ids.astype(np.int32).reshape(8, -1, LENGTH)]
+    for name, compress in (("MDS", False), ("zstd MDS", True)):
+        ours(name, write_mds(folder / name, shards, {"tokens": "ndarray:int32"}, compress=compress))
+        if HAS_STREAMING:
+            report(f"{name}, mosaicml-streaming", seconds(streamings, folder / name))
+
+
+def documents(options, megabytes):
+    """The given text files, or else the Python sources of this environment, in documents of 4,000 characters."""
+    files = options.text or sorted(Path(sysconfig.get_path("purelib")).rglob("*.py"))
+    np.random.default_rng(0).shuffle(files)
+    size = 0
+    for file in itertools.cycle(files):
+        text = file.read_text("utf-8", errors="ignore")
+        for start in range(0, len(text), 4000):
+            yield (document := text[start : start + 4000])
+            if (size := size + len(document.encode())) >= megabytes * 1e6:
+                return
+
+
+def write_documents(path, texts):
+    with path.open("w") as file:
+        file.writelines(json.dumps({"text": text}) + "\n" for text in texts)
+    return path
+
+
+def tokenize(folder, options):
+    """From a JSON Lines file to a finished folder, beside the tokenizer alone on strings already in memory."""
+    from tokenizers import Tokenizer
+
+    texts = list(documents(options, options.megabytes))
+    path = write_documents(folder / "corpus.jsonl", texts)
+    library = Tokenizer.from_str(load_tokenizer(options.tokenizer).definition)
+
+    def alone():
+        for first in range(0, len(texts), 1000):
+            library.encode_batch_fast(texts[first : first + 1000], add_special_tokens=False)
+
+    times = {
+        f"{options.tokenizer}, encode_batch_fast alone": seconds(alone),
+        options.tokenizer: seconds(prepare, [path], folder / "out", tokenizer=options.tokenizer),
+        "bytes": seconds(prepare, [path], folder / "bytes"),
+    }
+    for name, took in times.items():
+        print(f"prepare, {name}: {options.megabytes / took:,.1f} MB/s")
+
+
+def memory(folder, options):
+    """The peak resident memory of `turnout prepare`."""
+    # A child's peak counts its parent's memory at the fork, so a small process in between starts it.
+    between = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True); "
+    between += "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
+    for megabytes in (100, 1000):
+        path = write_documents(folder / "corpus.jsonl", documents(options, megabytes))
+        command = [*TURNOUT, "prepare", path, "--out", folder / f"{megabytes}", "--tokenizer", options.tokenizer]
+        peak = int(subprocess.check_output([sys.executable, "-c", between, *command]).split()[-1])
+        print(f"memory, {megabytes:,} MB of text: {peak / (1e6 if sys.platform == 'darwin' else 1e6 / 1024):,.0f} MB")
+
+
+PARTS = {"order": order, "open": open_huge, "load": load, "prepare": tokenize, "memory": memory}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="+", choices=PARTS)
+    parser.add_argument("--tokenizer", default="openai-community/gpt2")
+    parser.add_argument("--text", type=Path, nargs="+", help="text files to tokenize")
+    parser.add_argument("--megabytes", type=float, default=40, help="how much text `prepare` times")
+    options = parser.parse_args()
+    for part in options.parts:
+        with tempfile.TemporaryDirectory() as folder:
+            os.environ["TURNOUT_CACHE"] = str(Path(folder) / "cache")
+            PARTS[part](Path(folder), options)
+
+
+if __name__ == "__main__":
+    main()
