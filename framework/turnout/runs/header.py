@@ -10,7 +10,7 @@ from turnout.training.plan import Plan
 
 def describe(plan: Plan, parameters: int) -> dict[str, str]:
     """A line for each topic, which together name every plugin and kernel that was chosen."""
-    recipe, shape, world, data = plan.recipe, plan.shape, plan.world, plan.data
+    recipe, shape, world = plan.recipe, plan.shape, plan.world
     resolved, train = plan.to_dict(), plan.recipe.settings.train
     dtypes = {part: DTYPE_NAMES[dtype] for part, dtype in vars(plan.precision).items()}
     operations = defaultdict(list)
@@ -24,8 +24,7 @@ def describe(plan: Plan, parameters: int) -> dict[str, str]:
         "device": f"{ranks}{plan.device.type} ({plan.device.name})",
         "model": f"{parameters:,} parameters: {shape.n_layers} layers, width {shape.d_model}, {shape.n_heads} heads, "
         f"{shape.norm}, {shape.mlp}, {shape.positions} positions, vocabulary {shape.vocab_size:,}",
-        "data": f"{data.tokens:,} tokens ({train.steps * train.global_batch / data.samples:,.2f} epochs), "
-        f"{data.validation_tokens:,} for validation" + (f", tokenizer {data.tokenizer.name}" if data.tokenizer else ""),
+        "data": _data(plan) if plan.data.train else "not checked, since the recipe names none (data.train)",
         "batch": f"{train.global_batch} x {shape.seq_len} tokens a step, at most {plan.micro_batch} samples a pass"
         + "".join(f", {name}" for name, used in extras.items() if used),
         "precision": f"{recipe.precision.name}: "
@@ -52,6 +51,12 @@ def remarks(plan: Plan) -> list[str]:
             f"{DTYPE_NAMES[plan.precision.compute]}, which precision.dtype changes."
         )
     return notes
+
+
+def _data(plan: Plan) -> str:
+    data = plan.data
+    text = f"{data.tokens:,} tokens ({plan.epochs:,.2f} epochs), {data.validation_tokens:,} for validation"
+    return text + (f", tokenizer {data.tokenizer.name}" if data.tokenizer else "")
 
 
 def _component(resolved: dict[str, Any]) -> str:

@@ -52,13 +52,13 @@ def check_same_run(plan: Plan, state: State) -> None:
 
 def changes(plan: Plan, state: State) -> dict[str, str]:
     """Each key that this launch sets otherwise than the one that saved, as `old -> new`."""
-    different = _differences(_flat(state.recipe), _flat(plan.to_dict()))
+    different = _differences(flatten(state.recipe), flatten(plan.to_dict()))
     return {key: change for key, change in different.items() if key != "run_dir" and not key.startswith(RECORD)}
 
 
 def check_nothing_is_asked_of_finished(plan: Plan, state: State) -> None:
     """A finished run cannot apply a changed setting, so it says so. What the hardware decides is no change."""
-    asked = _flat(plan.recipe.to_dict())
+    asked = flatten(plan.recipe.to_dict())
     different = [
         f"  {key}: {change}"
         for key, change in changes(plan, state).items()
@@ -74,8 +74,8 @@ def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, st
     return {key: f"{before} -> {after}" for key, (before, after) in pairs.items() if before != after}
 
 
-def _flat(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in tree.items():
-        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
     return flat

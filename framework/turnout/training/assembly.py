@@ -42,7 +42,7 @@ def lay_out(plan: Plan) -> tuple[ShardedModel, dict[str, Normal], dict[str, int]
     mesh.split(gpt, plan.block.split(plan.shape))
     for block in gpt.blocks.values():
         if settings.train.activation_checkpointing:
-            block.forward = partial(_recomputed, block.forward)
+            block.forward = partial(recomputed, block.forward)
         if plan.compile:
             block.compile()
     return mesh.shard(gpt), initial, parameters
@@ -71,7 +71,7 @@ def assemble(plan: Plan, saved: Checkpoint | None = None) -> Job:
     return Job(plan, model, optimizer, partitioner, parameters)
 
 
-def _recomputed(forward: Callable[[Tensor, Context], Tensor], x: Tensor, context: Context) -> Tensor:
+def recomputed(forward: Callable[[Tensor, Context], Tensor], x: Tensor, context: Context) -> Tensor:
     """The compiler traces `checkpoint` only when it is called from a function like this one, and else skips it."""
     y: Tensor = checkpoint(forward, x, context, use_reentrant=False)
     return y

@@ -1,5 +1,6 @@
 """A recipe with every `auto` decided for some hardware. Making one starts no process and allocates no model."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from importlib.metadata import version
@@ -72,6 +73,11 @@ class Plan:
         return self.recipe.settings.train.global_batch * self.shape.seq_len
 
     @property
+    def epochs(self) -> float:
+        train = self.recipe.settings.train
+        return train.steps * train.global_batch / self.data.samples
+
+    @property
     def compile(self) -> bool:
         wanted = self.recipe.settings.train.compile
         return self.block.prefers_compile(self.device) if wanted == "auto" else wanted
@@ -121,7 +127,13 @@ class Plan:
         return attention | self.block.kernels_in_use() | self.loss.kernels_in_use()
 
 
-def make_plan(recipe: Recipe, world: World, device: Device, origin: Pretrained | None = None) -> Plan:
+def make_plan(
+    recipe: Recipe,
+    world: World,
+    device: Device,
+    origin: Pretrained | None = None,
+    open_data: Callable[..., Data] = open_data,
+) -> Plan:
     """Check that a recipe can run on this hardware, and open its data. `origin` stands in for `model.init_from`."""
     precision, mixin = choose_precision(recipe, device)
     for logger in recipe.loggers:
