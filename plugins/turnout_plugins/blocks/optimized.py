@@ -7,9 +7,20 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from turnout.api import Attention, Context, Device, Dropout, ModelShape, Norm, Precision
+from turnout.api import (
+    STANDARD_LAYOUT,
+    Attention,
+    AttentionBackend,
+    Context,
+    Device,
+    Dropout,
+    ModelShape,
+    Norm,
+    Precision,
+)
 from turnout_plugins.blocks.standard import MLP, SelfAttention, Standard, StandardBlock
 from turnout_plugins.kernels import activation, linear, norm, rope
+from turnout_plugins.kernels.attention import NativeAttention
 from turnout_plugins.kernels.op import Function
 from turnout_plugins.kernels.selection import WithKernels
 
@@ -113,9 +124,15 @@ class FusedDropout(Dropout):
 class Optimized(WithKernels, Standard):
     """The standard block on fused kernels, with the same parameters under the same names."""
 
+    layout = STANDARD_LAYOUT
+
     def resolve(self, device: Device, precision: Precision) -> Self:
-        operations = ["add_norm", "activation", "rope", *(["linear"] if device.type == "cpu" else [])]
-        return super().resolve(device, precision).select("block", operations, device, precision)
+        operations = ["add_norm", "activation", "rope"]
+        if device.type == "cpu":
+            operations += ["linear", "attention"] if self.attention == "auto" else ["linear"]
+        resolved = super().resolve(device, precision).select("block", operations, device, precision)
+        # `auto` is the only name that the native back end has.
+        return resolved.model_copy(update={"attention": "auto"}) if "attention" in resolved._native else resolved
 
     def kernels_in_use(self) -> dict[str, str]:
         return super().kernels_in_use() | self._in_use
@@ -123,8 +140,14 @@ class Optimized(WithKernels, Standard):
     def build(self, shape: ModelShape, layer: int, attention: Attention) -> nn.Module:
         return OptimizedBlock(shape, layer, attention, Operations.choose(self._native))
 
+    def attention_backend(self) -> AttentionBackend:
+        return NativeAttention() if "attention" in self._native else super().attention_backend()
+
     def dropout(self, rate: float, site: int) -> Dropout:
         return FusedDropout(rate, site) if "add_norm" in self._native else Dropout(rate, site)
 
     def norm(self, shape: ModelShape) -> Norm:
         return FusedNorm(shape) if "add_norm" in self._native else Norm(shape)
+
+    def linear(self) -> Function:
+        return Operations.choose(self._native).linear

@@ -37,6 +37,12 @@ def accumulate_reference(total: Tensor, left: Tensor, right: Tensor) -> None:
         total += left @ right
 
 
+@op("column_sums(Tensor x) -> Tensor")
+def column_sums(x: Tensor) -> Tensor:
+    """(rows, width) to (width,), added up in fp32."""
+    return x.new_empty(x.shape[1])
+
+
 @op("linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor")
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """(..., inputs) to (..., outputs), with an (outputs, inputs) weight of the same dtype."""
@@ -45,7 +51,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 @linear.composed
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return F.linear(x, weight, bias)
+    return product(x.flatten(0, -2), weight.T, bias).view(*x.shape[:-1], weight.shape[0])
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -56,7 +62,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, weight, bias = ctx.saved_tensors
     rows = grad.contiguous().flatten(0, -2)
     grad_x, grad_weight = product(rows, weight, None), product(rows.T, x.flatten(0, -2), None)
-    return grad_x.view_as(x), grad_weight, None if bias is None else rows.sum(0)
+    return grad_x.view_as(x), grad_weight, None if bias is None else column_sums(rows)
 
 
 linear.differentiable(_save, _backward)

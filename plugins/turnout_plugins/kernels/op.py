@@ -20,10 +20,22 @@ class Op:
         self.name, self._allocate = schema.partition("(")[0], allocate
         _LIBRARY.define(schema)
         torch.library.register_fake(f"turnout::{self.name}", allocate, lib=_LIBRARY)
-        self._dispatch = getattr(torch.ops.turnout, self.name).default
+        self._dispatch: Function = getattr(torch.ops.turnout, self.name).default
+        self._kernels: dict[str, Function] = {}
+        self._composed: Function | None = None
+        self._with_gradient: Function | None = None
 
     def __call__(self, *arguments: Any) -> Any:
-        return self._dispatch(*arguments)
+        """Run the op. Where nothing traces or watches, this goes straight to the functions that the dispatcher
+        would call: its round trips between C++ and Python cost more than a small model's kernels."""
+        if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+            return self._dispatch(*arguments)
+        if self._with_gradient is not None and torch.is_grad_enabled():
+            return self._with_gradient(*arguments)
+        first = arguments[0] if arguments[0] is not None else next(a for a in arguments if a is not None)
+        if type(first) is not torch.Tensor:
+            return self._dispatch(*arguments)
+        return (self._kernels.get(first.device.type) or self._composed or self._dispatch)(*arguments)
 
     def kernel(self, device: str) -> Callable[[Function], Function]:
         """Register a device's kernel. It takes the op's arguments and then its outputs, which it fills."""
@@ -34,19 +46,31 @@ class Op:
                 fill(*arguments, *(outputs if isinstance(outputs, tuple) else (outputs,)))
                 return outputs
 
-            _LIBRARY.impl(self.name, run, device.upper())
+            if device not in self._kernels:
+                _LIBRARY.impl(self.name, lambda *arguments: self._kernels[device](*arguments), device.upper())
+            self._kernels[device] = run
             return fill
 
         return register
 
     def composed(self, run: Function) -> Function:
-        """Register an implementation for all devices, made of other ops. It returns its outputs."""
+        """Register an implementation, made of other ops, for devices without a kernel. It returns its outputs."""
         _LIBRARY.impl(self.name, run, "CompositeExplicitAutograd")
+        self._composed = run
         return run
 
     def differentiable(self, save: Function, backward: Function) -> None:
         """Register the op's gradient, as `setup_context` and `backward` of an autograd function."""
         torch.library.register_autograd(self._dispatch, backward, setup_context=save, lib=_LIBRARY)
+
+        def forward(ctx: Any, *arguments: Any) -> Any:
+            outputs = self(*arguments)
+            save(ctx, arguments, outputs)
+            return outputs
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        function: Any = type(self.name, (torch.autograd.Function,), methods)
+        self._with_gradient = function.apply
 
 
 def op(schema: str) -> Callable[[Function], Op]:

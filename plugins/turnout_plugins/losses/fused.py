@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
+from pydantic import PrivateAttr
 from torch import Tensor
 
 from turnout.api import Device, Head, Loss, LossBuilder, Precision
@@ -23,6 +24,7 @@ _SHARED_ROWS = 2**16
 @dataclass(frozen=True)
 class _Chunked:
     native: bool
+    most_logits: int
 
     def __call__(self, hidden: Tensor, head: Head, labels: Tensor, grad: Tensor | None) -> Tensor:
         hidden, weight, labels = hidden.contiguous(), head.weight.contiguous(), labels.contiguous()
@@ -40,7 +42,7 @@ class _Chunked:
         logsumexp = cross_entropy.logsumexp if self.native else cross_entropy.logsumexp_reference
         score = cross_entropy.cross_entropy if self.native else cross_entropy.reference
         rows = len(weight) if head.merge is None else _SHARED_ROWS
-        chunks = max(1, -(-len(hidden) * rows // _CHUNK_LOGITS[hidden.device.type]))
+        chunks = max(1, -(-len(hidden) * rows // self.most_logits))
         size = max(1, -(-len(hidden) // (64 * chunks))) * 64
         losses, grad_hidden = [], []
         if grad is not None:
@@ -79,11 +81,16 @@ class _EarlyGradients(torch.autograd.Function):
 class FusedCrossEntropy(WithKernels, LossBuilder):
     """Cross-entropy that holds the logits of a few tokens at a time."""
 
+    holds_logits = False
+    _most_logits: int = PrivateAttr(_CHUNK_LOGITS["cpu"])
+
     def resolve(self, device: Device, precision: Precision) -> Self:
-        return self.select("loss", ["cross_entropy"], device, precision)
+        resolved = self.select("loss", ["cross_entropy"], device, precision)
+        resolved._most_logits = _CHUNK_LOGITS[device.type]
+        return resolved
 
     def kernels_in_use(self) -> dict[str, str]:
         return self._in_use
 
     def build(self) -> Loss:
-        return _Chunked(native=bool(self._native))
+        return _Chunked(bool(self._native), self._most_logits)
