@@ -3,9 +3,11 @@
 Importing this package does not import torch. What a plugin's components need is in `turnout.api`.
 """
 
+from turnout.comparison import compare, compare_runs
 from turnout.errors import RunError, UserError
 from turnout.inference.commands import Evaluation, evaluate, export, generate, load_model
 from turnout.plugins.hooks import Component, hookimpl
+from turnout.preflight import check
 from turnout.runs.process import tune_process
 from turnout.runs.report import Summary
 from turnout.runs.train import train
@@ -16,6 +18,9 @@ __all__ = [
     "RunError",
     "Summary",
     "UserError",
+    "check",
+    "compare",
+    "compare_runs",
     "evaluate",
     "export",
     "generate",

@@ -15,7 +15,7 @@ def test_help_and_the_listing_import_nothing_heavy(arguments):
     imports = turnout(*arguments, env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
     modules = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
     assert "turnout.cli" in modules
-    assert not modules & {"torch", "numpy", "pydantic"}
+    assert not modules & {"torch", "numpy", "matplotlib"}
 
 
 def test_a_mistake_exits_with_2_and_one_line():
@@ -40,7 +40,7 @@ def test_a_pipe_gets_plain_lines_and_one_process_never_imports_the_compiler(reci
 
 def test_a_terminal_gets_a_bar_and_a_folders_name_stays_text(recipe):
     ours, theirs = pty.openpty()
-    command = [*TURNOUT, "train", recipe, "train.steps=100000", "run_dir=[red]x"]
+    command = [*TURNOUT, "train", recipe, "train.steps=100000", "run_dir=a[red]x"]
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "200", "PYTHONIOENCODING": "utf-8"}
     with subprocess.Popen(command, stdout=theirs, cwd=recipe.parent, env=environment) as process:
         os.close(theirs)

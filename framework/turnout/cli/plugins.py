@@ -57,7 +57,7 @@ def show(kind: Kind, name: Name, files: Files = None) -> None:
     print(printable(f"{offer.component.summary}. From {offer.origin}.\n\n{summary_of(options)}\n"))
     for option in describe_options(options):
         typer.secho(f"  {option.key}", bold=True, nl=False)
-        print(printable(f": {option.type} = {option.default}\n      {option.description}"))
+        print(printable(f": {option.type}{option.default and ' = '}{option.default}\n      {option.description}"))
     if not options.model_fields:
         print("It has no options.")
 

@@ -24,7 +24,7 @@ def summary_of(options: type[BaseModel]) -> str:
 def describe_options(options: type[BaseModel]) -> Iterator[OptionDescription]:
     schema = options.model_json_schema()
     for key, field in schema["properties"].items():
-        default = "required" if key in schema.get("required", ()) else _as_yaml(field.get("default"))
+        default = _as_yaml(field["default"]) if "default" in field else ""
         description = " ".join(field.get("description", "").split())
         yield OptionDescription(key, " or ".join(dict.fromkeys(_types(field))), default, description)
 

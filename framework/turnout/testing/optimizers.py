@@ -47,7 +47,7 @@ def divides_and_skips(builder: OptimizerBuilder) -> None:
     """It divides gradients by the divisor, and a skipped step changes nothing."""
     expected = _Descent(builder).run(3)
     expect(
-        _Descent(builder).run(3, scale=1024).agrees_with(expected), "The loss scale changed the update or the state."
+        _Descent(builder).run(3, scale=1024.0).agrees_with(expected), "The loss scale changed the update or the state."
     )
     expect(_Descent(builder).run(1).run(1, skip=True).run(2).agrees_with(expected), "A skipped step left a trace.")
 

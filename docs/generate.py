@@ -1,0 +1,85 @@
+"""Write the reference pages from the code: `make docs`. A test fails when they are out of date."""
+
+import inspect
+import pkgutil
+from pathlib import Path
+
+from turnout import api
+from turnout.data.settings import SourceSettings
+from turnout.plugins.hooks import CONTRACTS, Hooks
+from turnout.plugins.registry import Registry
+from turnout.recipe.reference import describe_options, summary_of
+from turnout.recipe.settings import SECTIONS, Settings
+
+NOTICE = "<!-- Written by docs/generate.py from the code. Change the code, then run `make docs`. -->"
+RUNTIME = {
+    "mixin": [api.Mixin],
+    "block": [api.Attention, api.AttentionBackend],
+    "mesh": [api.Mesh, api.ShardedModel, api.Weight],
+    "partitioner": [api.Partitioner],
+    "loss": [api.Loss],
+    "optimizer": [api.Optimizer],
+    "source": [api.TokenStream],
+    "logger": [api.Logger],
+}
+"""The classes that each kind's components build, or are handed."""
+
+
+def table(options, prefix="", skip=()):
+    rows = [
+        f"| `{prefix}{option.key}` | {option.type} | {f'`{option.default}`' if option.default else ''} | {option.description} |"
+        for option in describe_options(options)
+        if option.key not in skip
+    ]
+    return ["| Key | Type | Default | Meaning |", "| --- | --- | --- | --- |", *rows, ""] if rows else []
+
+
+def recipe_keys():
+    lines = ["# Recipe keys", "", NOTICE, "", "[Recipes](recipes.md) explains how these combine.", ""]
+    lines += table(Settings, skip=SECTIONS)
+    for name, section in SECTIONS.items():
+        lines += [f"## {name}", "", summary_of(section), "", *table(section, f"{name}.")]
+        if name == "data":
+            lines += [
+                f"An entry of `data.train` or `data.val`. {summary_of(SourceSettings)}",
+                "",
+                *table(SourceSettings),
+            ]
+    for kind in CONTRACTS:
+        lines += [f"## {kind}", ""]
+        for offer in Registry.installed().of_kind(kind):
+            if offer.plugin == "turnout":
+                options = offer.load()
+                lines += [f"### {kind}: {offer.component.name}", "", summary_of(options), "", *table(options)]
+    return lines
+
+
+def methods(contract):
+    for name, member in vars(contract).items():
+        if inspect.isfunction(member) and (name == "__call__" or not name.startswith("_")):
+            required = " **Required.**" if getattr(member, "__isabstractmethod__", False) else ""
+            arguments = ", ".join(list(inspect.signature(member).parameters)[1:])
+            yield f"- `{name}({arguments})`{required} {' '.join((inspect.getdoc(member) or '').split())}".rstrip()
+
+
+def hooks():
+    lines = ["# Hooks and contracts", "", NOTICE, ""]
+    lines += ["A hook takes no arguments and yields `turnout.Component`s. Every class below is in `turnout.api`.", ""]
+    for kind, target in CONTRACTS.items():
+        contract = pkgutil.resolve_name(target)
+        lines += [f"## turnout_{kind}", "", inspect.getdoc(getattr(Hooks, f"turnout_{kind}")), ""]
+        lines += [f"A component's target derives from `{contract.__name__}`.", "", *methods(contract), ""]
+        for runtime in RUNTIME.get(kind, []):
+            about = [] if runtime.__doc__ is None else [inspect.cleandoc(runtime.__doc__), ""]
+            lines += [f"### {runtime.__name__}", "", *about, *methods(runtime), ""]
+    return lines
+
+
+def pages():
+    folder = Path(__file__).parent
+    return {folder / "recipe-keys.md": "\n".join(recipe_keys()), folder / "hooks.md": "\n".join(hooks())}
+
+
+if __name__ == "__main__":
+    for path, text in pages().items():
+        path.write_text(text, encoding="utf-8")
