@@ -1,0 +1,199 @@
+"""A rank's tensor memory through a step: the traced pieces, laid end to end with what the mesh adds around them."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from turnout.model.gpt import GPT
+from turnout.preflight.report import Memory
+from turnout.preflight.share import Share
+from turnout.preflight.trace import Cost, Costs, trace_model, trace_optimizer
+from turnout.training.plan import Plan
+
+_PARTS = ("weights", "optimizer", "working_weights", "gradients", "activations", "workspace", "communication")
+_FP32 = 4
+
+
+def estimate_memory(plan: Plan, model: GPT, share: Share) -> Memory:
+    """Of the rank that needs most. The model is on the meta device, and of no use afterwards."""
+    costs, stages = trace_model(plan, model, share), plan.layout.stages
+    # A rank between a pipeline's ends has no more layers than the second, nor more micro-batches in flight.
+    places = {0, min(1, stages - 1), stages - 1}
+    return max((_Step(plan, share, costs, place).run() for place in sorted(places)), key=lambda memory: memory.peak)
+
+
+class _Ledger:
+    """The bytes held for each purpose, and how they stood at their highest."""
+
+    def __init__(self) -> None:
+        self.moment = self.worst_moment = ""
+        self.held, self.most, self.worst = (dict.fromkeys(_PARTS, 0) for _ in range(3))
+
+    def change(self, **amounts: int) -> None:
+        for part, amount in amounts.items():
+            self.held[part] += amount
+            self.most[part] = max(self.most[part], self.held[part])
+        if sum(self.held.values()) > sum(self.worst.values()):
+            self.worst, self.worst_moment = dict(self.held), self.moment
+
+    def borrow(self, **amounts: int) -> None:
+        self.change(**amounts)
+        self.change(**{part: -amount for part, amount in amounts.items()})
+
+
+@dataclass(eq=False)
+class _Unit:
+    """Parameters that are gathered and reduced together: a block's, or all those outside the blocks."""
+
+    elements: int
+    gathered: bool = False
+    reduced: bool = False
+    """Whether this step has left the rank a sum of its box of their gradient."""
+    waiting: bool = False
+    """Whether whole fp32 gradients wait for a later reduction."""
+
+
+class _Step:
+    """Follows one rank through a step, as FSDP runs it."""
+
+    def __init__(self, plan: Plan, share: Share, costs: Costs, place: int) -> None:
+        self._plan, self._share, self._costs, self._place = plan, share, costs, place
+        self._ledger, self._root = _Ledger(), _Unit(share.elements(share.ends(place)))
+        layers = [layer for stage in share.layers(place) for layer in stage]
+        self._blocks = [(_Unit(share.elements(share.blocks[layer])), costs.blocks[layer]) for layer in layers]
+        self._narrow, self._alone = plan.precision.parameter.itemsize, plan.world.size == 1
+        self._stream = share.samples * share.rows * plan.shape.d_model * plan.precision.residual.itemsize
+        self._buffers: Counter[str] = Counter()
+
+    def run(self) -> Memory:
+        plan, share, ledger = self._plan, self._share, self._ledger
+        held = share.held(self._place)
+        weights = _FP32 * sum(math.prod(share.box(name)) for name in held)
+        state, update = trace_optimizer(plan, share, held)
+        ledger.change(weights=weights, optimizer=state)
+        if self._alone and self._narrow != _FP32:
+            ledger.change(working_weights=self._narrow * share.elements(held))
+        if plan.layout.stages > 1:
+            # The schedule has a buffer for all that it receives in a step.
+            edges = 2 * plan.layout.stages_per_rank - (self._place == 0) - (self._place == plan.layout.stages - 1)
+            ledger.change(communication=edges * share.passes * self._stream)
+        # The passes between the second and the last hold no more than the second.
+        for number in sorted({0, min(1, share.passes - 1), share.passes - 1}):
+            self._pass(number)
+        ledger.moment = "the optimizer's step"
+        self._buffer("reduce", 0)
+        ledger.borrow(workspace=update)
+        return Memory(sum(ledger.worst.values()), ledger.worst_moment, ledger.worst, ledger.most, weights + state)
+
+    def _pass(self, number: int) -> None:
+        share, ledger, costs, layout = self._share, self._ledger, self._costs, self._plan.layout
+        first, last, final = self._place == 0, self._place == layout.stages - 1, number == share.passes - 1
+        kept = sum(cost.forward.change for _, cost in self._blocks) + costs.embedding.forward.change
+        others = int(kept * (self._in_flight(number) - 1))
+        ledger.moment = "the forward pass"
+        ledger.change(activations=others)
+        self._gather(self._root)
+        self._forward(costs.embedding)
+        for unit, cost in self._blocks:
+            self._gather(unit)
+            self._forward(cost, self._keys_and_values(forward=True))
+            self._release(unit, not layout.keeps_gathered)
+        self._buffer("gather", 0)
+
+        ledger.moment = "the loss"
+        head = share.elements(share.head) if last else 0
+        if last:
+            self._forward(costs.loss)
+            self._backward(costs.loss, head)
+        ledger.moment = "the backward pass"
+        ledger.change(activations=self._stream)
+        for index, (unit, cost) in reversed(list(enumerate(self._blocks))):
+            self._gather(unit)
+            self._buffer("gather", self._arriving(self._blocks[index - 1][0]) if index else 0)
+            self._backward(cost, unit.elements, self._keys_and_values(forward=False))
+            self._reduce(unit, final)
+        if first:
+            self._backward(costs.embedding, self._root.elements - head)
+        else:
+            ledger.change(activations=-costs.embedding.forward.change)
+        ledger.change(activations=-self._stream - others)
+        ledger.moment = "the summing of gradients"
+        self._reduce(self._root, final)
+        if self._alone:
+            self._collect()
+
+    def _in_flight(self, number: int) -> float:
+        """How many micro-batches' activations the rank holds when this one's backward pass starts."""
+        layout, later = self._plan.layout, self._plan.layout.stages - 1 - self._place
+        turns = layout.stages_per_rank if layout.stages > 1 else 1
+        depth = later + 1 if turns == 1 else ((turns - 1) * layout.stages + 2 * later + 1) / turns
+        return max(1, min(depth, self._share.passes - number))
+
+    def _forward(self, cost: Cost, communication: int = 0) -> None:
+        kept = cost.forward.change
+        self._ledger.change(activations=kept)
+        self._ledger.borrow(workspace=cost.forward.rise - kept, communication=communication)
+
+    def _backward(self, cost: Cost, elements: int, communication: int = 0) -> None:
+        self._ledger.borrow(workspace=cost.backward.rise, communication=communication)
+        self._ledger.change(activations=-cost.forward.change, gradients=self._narrow * elements)
+
+    def _keys_and_values(self, *, forward: bool) -> int:
+        """Those of the other context-parallel ranks, and in the backward pass their gradients both ways."""
+        shape, share, ranks = self._plan.shape, self._share, self._plan.layout.sequence_shards
+        own = 2 * share.samples * share.length * shape.n_kv_heads * shape.head_dim // share.ways
+        return 0 if ranks == 1 else ranks * own * self._plan.precision.compute.itemsize * (1 if forward else 3)
+
+    def _buffer(self, name: str, size: int) -> None:
+        """Replace a buffer that FSDP keeps until its next use."""
+        self._ledger.change(communication=size - self._buffers[name])
+        self._buffers[name] = size
+
+    def _arriving(self, unit: _Unit) -> int:
+        return 0 if unit.gathered or self._plan.layout.parameter_shards == 1 else self._narrow * unit.elements
+
+    def _gather(self, unit: _Unit) -> None:
+        if not (self._alone or unit.gathered):
+            self._ledger.borrow(communication=self._arriving(unit) * self._copies())
+            self._buffer("gather", self._arriving(unit))
+            self._ledger.change(working_weights=self._narrow * unit.elements)
+            unit.gathered = True
+
+    def _release(self, unit: _Unit, wanted: bool) -> None:
+        if wanted and unit.gathered:
+            self._ledger.change(working_weights=-self._narrow * unit.elements)
+            unit.gathered = False
+
+    def _copies(self) -> int:
+        """gloo works on a copy of what it gathers or scatters."""
+        return 2 if self._plan.device.type == "cpu" and self._plan.layout.parameter_shards > 1 else 1
+
+    def _reduce(self, unit: _Unit, final: bool) -> None:
+        """Take the gradients that a backward pass has just left with a unit."""
+        if self._alone:
+            return
+        layout, ledger, wide = self._plan.layout, self._ledger, self._plan.precision.reduction.itemsize
+        self._release(unit, final or not layout.keeps_gathered)
+        fresh, whole = self._narrow * unit.elements, _FP32 * unit.elements
+        if layout.keeps_gathered and wide == _FP32 and not final:
+            ledger.change(gradients=(0 if unit.waiting else whole) - fresh)
+            unit.waiting = True
+            return
+        if unit.waiting:
+            ledger.change(gradients=-fresh)
+        self._buffer("reduce", wide * unit.elements)
+        ledger.change(gradients=-(whole if unit.waiting else fresh))
+        box = unit.elements // layout.parameter_shards
+        ledger.borrow(communication=wide * (unit.elements * (self._copies() - 1) + box))
+        ledger.change(gradients=0 if unit.reduced else _FP32 * box)
+        unit.reduced, unit.waiting = True, False
+
+    def _collect(self) -> None:
+        """One process moves each gradient to an fp32 total after the pass."""
+        for unit in (self._root, *(unit for unit, _ in self._blocks)):
+            fresh = self._narrow * unit.elements
+            if not unit.reduced and self._narrow != _FP32:
+                self._ledger.change(gradients=_FP32 * unit.elements)
+            if unit.reduced or self._narrow != _FP32:
+                self._ledger.change(gradients=-fresh)
+            unit.reduced = True

@@ -1,0 +1,103 @@
+"""One rank's share of a model and of a step, from the values in the mesh's `Layout`."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import accumulate, count, pairwise
+from typing import Self
+
+from turnout.contracts.mesh import Layout
+from turnout.model.gpt import GPT
+from turnout.training.plan import Plan
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Share:
+    """Where sizes do not divide evenly, these are the largest rank's."""
+
+    layout: Layout
+    whole: dict[str, Shape]
+    """Each parameter of the model."""
+    shapes: dict[str, Shape]
+    """The same as a pass sees them, with their features divided."""
+    frozen: frozenset[str]
+    embedding: list[str]
+    """The parameters before the blocks. This and the next both have tied embeddings."""
+    head: list[str]
+    blocks: list[list[str]]
+    passes: int
+    """Micro-batches in a step."""
+    samples: int
+    """In a micro-batch."""
+    length: int
+    """The tokens of each sample that a branch of a block sees."""
+
+    @classmethod
+    def of(cls, plan: Plan, model: GPT) -> Self:
+        layout, split = plan.layout, plan.block.split(plan.shape)
+        ways, chunks = layout.feature_shards, layout.sequence_shards
+        names = {parameter: name for name, parameter in model.named_parameters()}
+        axes = {f"blocks.{n}.{name}": axis for n in model.blocks for name, axis in split.axes.items()} if split else {}
+        axes |= dict.fromkeys((names[model.tokens.weight], names[model.projection]), 0)
+        whole = {name: tuple(parameter.shape) for parameter, name in names.items()}
+        passes = _passes(plan)
+        return cls(
+            layout,
+            whole,
+            {name: _cut(shape, axes.get(name), ways) for name, shape in whole.items()},
+            frozenset(name for parameter, name in names.items() if not parameter.requires_grad),
+            [names[p] for table in (model.tokens, model.positions) if table is not None for p in table.parameters()],
+            [names[p] for p in (*model.norm.parameters(), model.projection)],
+            [[names[p] for p in block.parameters()] for block in model.blocks.values()],
+            passes,
+            math.ceil(plan.rank_batch / passes),
+            ways * math.ceil(plan.shape.seq_len / (chunks * ways)),
+        )
+
+    @property
+    def ways(self) -> int:
+        """Into how many parts features are divided."""
+        return self.layout.feature_shards
+
+    @property
+    def rows(self) -> int:
+        """The tokens of each sample in the residual stream."""
+        return self.length // self.ways
+
+    def box(self, name: str) -> Shape:
+        """What a rank stores of a parameter."""
+        return _cut(self.shapes[name], 0, self.layout.parameter_shards)
+
+    def elements(self, names: Iterable[str]) -> int:
+        """Of some parameters, as a pass sees them."""
+        return sum(math.prod(self.shapes[name]) for name in names)
+
+    def layers(self, place: int) -> list[range]:
+        """The layers of each stage on the rank at this place in the pipeline. Longer stages come first."""
+        layout = self.layout
+        stages = layout.stages * layout.stages_per_rank if layout.stages > 1 else 1
+        each, longer = divmod(len(self.blocks), stages)
+        bounds = [0, *accumulate(each + (stage < longer) for stage in range(stages))]
+        return [range(*pair) for pair in pairwise(bounds)][place :: layout.stages]
+
+    def ends(self, place: int) -> list[str]:
+        """The parameters outside the blocks that the rank at this place in the pipeline holds."""
+        first, last = place == 0, place == self.layout.stages - 1
+        return list(dict.fromkeys([*self.embedding * first, *self.head * last]))
+
+    def held(self, place: int) -> list[str]:
+        """All of that rank's parameters."""
+        in_blocks = (name for stage in self.layers(place) for layer in stage for name in self.blocks[layer])
+        return list(dict.fromkeys([*self.ends(place), *in_blocks]))
+
+
+def _passes(plan: Plan) -> int:
+    """A pipeline needs a micro-batch for each of its ranks, and an interleaved one equal rounds of them."""
+    stages, fewest = plan.layout.stages, math.ceil(plan.rank_batch / plan.micro_batch)
+    return next(n for n in count(max(fewest, stages)) if plan.layout.stages_per_rank == 1 or n % (n // stages) == 0)
+
+
+def _cut(shape: Shape, axis: int | None, parts: int) -> Shape:
+    return tuple(math.ceil(size / parts) if index == axis else size for index, size in enumerate(shape))

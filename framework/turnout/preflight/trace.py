@@ -1,0 +1,177 @@
+"""What each piece of a model allocates on one rank, found by running it on tensors that have no memory.
+
+The pieces are the embedding, one block of each kind, the loss, and the optimizer's step. So any plugin is sized by
+its own code, and a model of any depth takes the same time.
+"""
+
+import weakref
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensorMode,
+    UnsupportedOperatorException,
+)
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from turnout.contracts.mesh import Weight
+from turnout.model.batch import Batch
+from turnout.model.gpt import GPT
+from turnout.preflight.share import Share
+from turnout.training.assembly import recomputed
+from turnout.training.plan import Plan
+
+NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException, UnsupportedOperatorException)
+"""What is raised for code whose allocations depend on its tensors' values."""
+
+
+def without_memory() -> FakeTensorMode:
+    """The mode in which to build a model and trace it. Its tensors are on the CPU, whatever the target."""
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+@dataclass(frozen=True)
+class Phase:
+    """Bytes, counted from the start of a stretch of work."""
+
+    rise: int
+    """At its highest."""
+    change: int
+    """At its end."""
+
+
+@dataclass(frozen=True)
+class Cost:
+    forward: Phase
+    backward: Phase
+    """It includes the gradients of the piece's parameters."""
+
+
+@dataclass(frozen=True)
+class Costs:
+    """For one micro-batch."""
+
+    embedding: Cost
+    blocks: list[Cost]
+    """For each layer."""
+    loss: Cost
+
+
+class _Meter(TorchDispatchMode):
+    """Counts the bytes of the storages that operators return, for as long as they live."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._seen: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._start = self._live = self._peak = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten._unique2.default:
+            # The size depends on values that are not there. All may be different.
+            result = args[0].flatten().clone(), torch.empty_like(args[0]), args[0].new_empty(0)
+        else:
+            result = func(*args, **kwargs or {})
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, Tensor) and (storage := tensor.untyped_storage()) not in self._seen:
+                self._seen.add(storage)
+                self._add(storage.nbytes())
+                weakref.finalize(storage, self._add, -storage.nbytes())
+        return result
+
+    def _add(self, count: int) -> None:
+        self._live += count
+        self._peak = max(self._peak, self._live)
+
+    def phase(self) -> Phase:
+        """What happened since the last call."""
+        phase = Phase(self._peak - self._start, self._live - self._start)
+        self._start = self._peak = self._live
+        return phase
+
+
+def trace_model(plan: Plan, model: GPT, share: Share) -> Costs:
+    """Run a model that is on the meta device as one rank would. The model is of no use afterwards."""
+    kinds = [tuple((name, p.shape) for name, p in block.named_parameters()) for block in model.blocks.values()]
+    samples = dict(zip(kinds, model.blocks.values(), strict=True))
+    with _Meter() as meter, torch.enable_grad():
+        _give_fake_parameters(model, share, samples.values())
+        if (split := plan.block.split(plan.shape)) and share.ways > 1:
+            for branch in (block.get_submodule(name) for block in samples.values() for name in split.branches):
+                _see_whole_sequence(branch, share.ways, plan.precision.compute)
+        phases = _forward_backward(plan, model, list(samples.values()), share, meter)
+    embedding, *blocks, loss = (Cost(phases[index], phases[-1 - index]) for index in range(len(phases) // 2))
+    by_kind = dict(zip(samples, blocks, strict=True))
+    return Costs(embedding, [by_kind[kind] for kind in kinds], loss)
+
+
+def _give_fake_parameters(model: GPT, share: Share, blocks: Iterable[nn.Module]) -> None:
+    used = {p for part in (*blocks, *(m for m in model.children() if m is not model.blocks)) for p in part.parameters()}
+    fakes = {
+        meta: nn.Parameter(torch.empty(share.shapes[name], dtype=model.precision.parameter), meta.requires_grad)
+        for name, meta in model.named_parameters()
+        if meta in used
+    }
+    for module in model.modules():
+        for name, meta in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            setattr(module, name, fakes.get(meta, meta))
+
+
+def _see_whole_sequence(branch: nn.Module, ways: int, dtype: torch.dtype) -> None:
+    """Stand in for tensor parallelism's gather before a branch, and its sum and scatter after."""
+    branch.register_forward_pre_hook(lambda _, args: (args[0].to(dtype).repeat(1, ways, 1), *args[1:]))
+    branch.register_forward_hook(lambda _, args, out: out.unflatten(1, (ways, -1)).sum(1))
+
+
+def _forward_backward(plan: Plan, model: GPT, blocks: Sequence[nn.Module], share: Share, meter: _Meter) -> list[Phase]:
+    """The phases of each piece's forward pass, and then those of the backward pass as they come."""
+    windows = torch.zeros(share.samples, share.length + 1, dtype=torch.int64)
+    starts = windows[:, 1:].clone() if plan.recipe.settings.data.mask_documents else None
+    batch = Batch.from_windows(windows, starts, windows[:, 0].clone() if plan.shape.dropout else None)
+    context = replace(model.context(batch), stream_positions=batch.positions[:, : share.rows].contiguous())
+    phases: list[Phase] = []
+
+    def ends_a_piece(x: Tensor) -> Tensor:
+        phases.append(meter.phase())
+        x.requires_grad_().register_hook(lambda _: phases.append(meter.phase()))
+        return x
+
+    meter.phase()
+    x = ends_a_piece(model.embed(batch.tokens[:, : share.rows], context))
+    for block in blocks:
+        if plan.recipe.settings.train.activation_checkpointing:
+            block.forward = partial(recomputed, block.forward)
+        x = ends_a_piece(model.transform(x, context, [block]))
+    normed, head = model.norm(x), model.head(model.projection)
+    if share.ways > 1:
+        normed, head = normed.to(plan.precision.compute).repeat(1, share.ways, 1), replace(head, merge=torch.clone)
+    loss = model.score(normed, head, batch.labels, torch.ones(()))
+    del x, normed, head
+    phases.append(meter.phase())
+    loss.backward()
+    return [*phases, meter.phase()]
+
+
+@dataclass(frozen=True, eq=False)
+class _FakeWeight(Weight):
+    def gather(self, box: Tensor) -> Tensor:
+        return box if box.shape == self.shape else box.new_empty(self.shape)
+
+
+def trace_optimizer(plan: Plan, share: Share, names: Iterable[str]) -> tuple[int, int]:
+    """The bytes of the optimizer's state for this rank's boxes of some parameters, and those that a step borrows."""
+    with _Meter() as meter:
+        boxes = {name: torch.empty(share.box(name)) for name in names if name not in share.frozen}
+        weights = [_FakeWeight(name, share.whole[name], box, (0,) * box.ndim) for name, box in boxes.items()]
+        grads = [torch.empty_like(box) for box in boxes.values()]
+        meter.phase()
+        optimizer = plan.recipe.optimizer.options.build(weights, plan.precision)
+        state = meter.phase().change
+        optimizer.step(grads, 1.0, torch.tensor(1.0), torch.tensor(False))
+        return state, meter.phase().rise

@@ -1,0 +1,63 @@
+"""Metrics on Weights & Biases."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from turnout.api import Auto, Logger, RunInfo
+from turnout_plugins.loggers.extra import NeedsExtra
+
+
+class WandB(NeedsExtra):
+    """Sends the metrics and the resolved recipe. All launches of a run are one W&B run."""
+
+    library = "wandb"
+
+    project: str | None = None
+    """By default `$WANDB_PROJECT`, or else `turnout`."""
+    entity: str | None = None
+    """The team or user. By default, W&B's own choice."""
+    run_name: str | None = None
+    """By default `$WANDB_NAME`, or else the name of the run's folder."""
+    group: str | None = None
+    """A name under which W&B shows runs together."""
+    tags: tuple[str, ...] = ()
+    """Labels for the run."""
+    mode: Literal["online", "offline"] | Auto = "auto"
+    """`offline` only writes to `wandb` in the run's folder. `auto` follows `$WANDB_MODE` and W&B's own settings."""
+
+    def build(self, run: RunInfo) -> Logger:
+        return _Run(self, run)
+
+
+class _Run(Logger):
+    def __init__(self, options: WandB, run: RunInfo) -> None:
+        import wandb
+
+        configured = wandb.setup().settings
+        mode = configured.mode if options.mode == "auto" else options.mode
+        self._run = wandb.init(
+            project=options.project or configured.project or "turnout",
+            entity=options.entity,
+            name=options.run_name or configured.run_name or run.folder.name,
+            group=options.group,
+            tags=options.tags or None,
+            mode=mode,
+            dir=run.folder,
+            id=run.run_id,
+            resume="allow" if mode == "online" else None,
+            # A run that the caller has open stays the caller's.
+            reinit="create_new",
+            # The terminal's output, the code and its uncommitted changes stay on this machine.
+            settings=wandb.Settings(console="off", save_code=False, disable_git=True, quiet=True),
+        )
+        self._run.config.update(dict(run.recipe), allow_val_change=True)
+        # W&B drops a row whose own step is not the highest so far, as those after a resume may not be.
+        self._run.define_metric("*", step_metric="step")
+
+    def log(self, metrics: Mapping[str, Any]) -> None:
+        # W&B plots no booleans, and `+ 0` makes numbers of them.
+        self._run.log({name: math.nan if value is None else value + 0 for name, value in metrics.items()})
+
+    def close(self) -> None:
+        self._run.finish()
