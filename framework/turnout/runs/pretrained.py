@@ -5,8 +5,10 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from turnout.contracts.mesh import Weight
-from turnout.data.tokenizer import Tokenizer
+from turnout.data.tokenizer import Tokenizer, load_tokenizer
 from turnout.errors import UserError
 from turnout.model.shape import ModelShape
 from turnout.runs.checkpoint import MANIFEST, Checkpoint, digest, list_checkpoints, newest_whole
@@ -15,6 +17,8 @@ from turnout.runs.folder import RunFolder
 
 @dataclass(frozen=True)
 class Pretrained:
+    """A model whose shape is known, and whose weights are read when they are asked for."""
+
     shape: ModelShape
     tokenizer: Tokenizer | None
     fingerprint: str
@@ -23,6 +27,8 @@ class Pretrained:
     """Raises `UserError` unless these are the names of its parameters."""
     load: Callable[[Sequence[Weight]], None]
     """Fills any boxes of its parameters."""
+    dtype: torch.dtype = torch.float32
+    """What its weights are stored in."""
 
     @staticmethod
     def of(saved: Checkpoint, fingerprint: str | None = None) -> "Pretrained":
@@ -53,3 +59,21 @@ def open_pretrained(reference: str) -> Pretrained:
     from turnout.interop.importing import open_hugging_face
 
     return open_hugging_face(reference)
+
+
+def choose_tokenizer(own: Tokenizer | None, reference: str, shape: ModelShape) -> Tokenizer | None:
+    """A model's tokenizer, or for one that records none, the one that the user names. `auto` names none."""
+    if reference.lower() == "auto":
+        return own
+    named = load_tokenizer(reference)
+    if own is not None and own.fingerprint != named.fingerprint:
+        raise UserError(
+            f"The model has the tokenizer '{own.name}', and the ids of '{named.name}' differ. Leave it out."
+        )
+    if named.vocab_size > shape.vocab_size:
+        # Token files that name no tokenizer give a vocabulary that ends at their largest id.
+        warnings.warn(
+            f"The tokenizer '{named.name}' has {named.vocab_size:,} ids, and the model only {shape.vocab_size:,}.",
+            stacklevel=2,
+        )
+    return own or named

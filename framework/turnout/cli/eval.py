@@ -1,0 +1,39 @@
+"""`turnout eval`"""
+
+import json
+import math
+import os
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from turnout.cli.arguments import JsonOption, NprocOption, OverridesArgument
+from turnout.inference.commands import evaluate
+from turnout.runs.launcher import meeting_place
+from turnout.runs.process import tune_process
+
+ModelArgument = Annotated[
+    str, typer.Argument(metavar="RUN", help="A run folder, one of its checkpoints, or a Hugging Face model.")
+]
+
+
+def eval(
+    run: ModelArgument, overrides: OverridesArgument = None, nproc: NprocOption = 1, as_json: JsonOption = False
+) -> None:
+    """Compute a model's exact loss, perplexity and bits per byte on data.val."""
+    tune_process()
+    result = evaluate(run, *(overrides or ()), nproc=nproc)
+    if meeting_place() is not None or os.environ.get("RANK", "0") != "0":
+        return
+    if as_json:
+        # JSON has no NaN or infinity.
+        print(json.dumps({key: x if x is None or math.isfinite(x) else None for key, x in asdict(result).items()}))
+        return
+    if result.step is not None:
+        print(f"step           {result.step:,}")
+    print(f"tokens         {result.tokens:,}, in samples of {result.seq_len:,}")
+    print(f"val_loss       {result.val_loss:.4f}")
+    print(f"perplexity     {result.perplexity:,.3f}")
+    if result.bits_per_byte is not None:
+        print(f"bits per byte  {result.bits_per_byte:.4f}")

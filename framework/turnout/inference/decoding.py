@@ -1,0 +1,156 @@
+"""Running a model over one growing sequence. Each way of doing so gives the logits of the token that follows."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from turnout.contracts.mesh import Weight
+from turnout.inference.cache import CacheView, DecodingAttention, KeyValues, OneQuery
+from turnout.inference.opening import Opened, check_fits
+from turnout.model.batch import Cache, Context, Mask
+from turnout.model.gpt import GPT
+from turnout.model.initial import model_on_meta
+
+_FIRST_GRAPH_KEYS = 256
+_PROBE_TOKENS = 6
+_PROBE_TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+
+
+@dataclass(frozen=True)
+class Network:
+    """A whole model on one device, with each weight held once, in the dtype in which it is used."""
+
+    gpt: GPT
+    head: Tensor
+    """(vocab_size, d_model), in the compute dtype."""
+    linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]
+
+    @staticmethod
+    def load(opened: Opened) -> "Network":
+        recipe, device = opened.recipe, opened.device.torch
+        precision = recipe.precision.options.build(opened.device)
+        remedy = "Use a larger device, or precision.dtype=bf16."
+        check_fits(opened.device, opened.shape.matrix_weights, precision.parameter.itemsize, remedy)
+        block = recipe.block.options.resolve(opened.device, precision)
+        attention = DecodingAttention(block.attention_backend())
+        gpt = model_on_meta(
+            opened.shape, precision, block, attention, recipe.loss.options, device, recipe.settings.seed
+        )
+        boxes = []
+        for name, meta in gpt.named_parameters():
+            values = torch.nn.Parameter(torch.empty(meta.shape, dtype=precision.parameter, device=device), False)
+            torch.utils.swap_tensors(meta, values)
+            boxes.append(Weight(name, tuple(meta.shape), meta, (0,) * meta.ndim))
+        opened.model.check_parameters([box.name for box in boxes])
+        opened.model.load(boxes)
+        return Network(gpt.eval(), gpt.projection.to(precision.compute), block.linear())
+
+    def indices(self, values: Sequence[int]) -> Tensor:
+        """Ids or positions as a (1, length) tensor on the device."""
+        return torch.tensor([values], device=self.head.device)
+
+    def hidden(self, tokens: Tensor, positions: Tensor, mask: Mask, cache: Cache | None = None) -> Tensor:
+        """(1, length) ids to the (length, d_model) input of the output projection."""
+        gpt = self.gpt
+        context = Context(positions, positions, mask, gpt.precision.compute, cache=cache)
+        normed: Tensor = gpt.norm(gpt.transform(gpt.embed(tokens, context), context, gpt.blocks.values()))
+        return normed[0]
+
+    def hidden_of_all(self, ids: Sequence[int]) -> Tensor:
+        """`hidden` for a whole sequence, as training computes it."""
+        return self.hidden(self.indices(ids), self.indices(range(len(ids))), Mask())
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """(length, d_model) to (length, vocab_size) in fp32."""
+        return self.linear(hidden.to(self.head.dtype), self.head, None).float()
+
+
+class Decoder:
+    """Computes the whole sequence again for each token, which is right for any block."""
+
+    def __init__(self, network: Network, capacity: int) -> None:
+        self.network, self.capacity = network, capacity
+
+    def next_logits(self, ids: Sequence[int], seen: int) -> Tensor:
+        """The (vocab_size,) logits after `ids`, of which the last call had the first `seen`."""
+        return self.network.logits(self.network.hidden_of_all(ids)[-1:])[0]
+
+
+class CachedDecoder(Decoder):
+    """Computes only the new tokens."""
+
+    def __init__(self, network: Network, capacity: int) -> None:
+        super().__init__(network, capacity)
+        self.store = KeyValues(capacity)
+
+    def next_logits(self, ids: Sequence[int], seen: int) -> Tensor:
+        tokens, positions = self.network.indices(ids[seen:]), self.network.indices(range(seen, len(ids)))
+        return self._run(tokens, positions, OneQuery(seen) if len(ids) == seen + 1 else Mask(seen), len(ids))
+
+    def _run(self, tokens: Tensor, positions: Tensor, mask: Mask, visible: int) -> Tensor:
+        hidden = self.network.hidden(tokens, positions, mask, CacheView(self.store, positions[0], visible))
+        return self.network.logits(hidden[-1:])[0]
+
+
+class GraphedDecoder(CachedDecoder):
+    """Replays a token's kernels as one CUDA graph, since launching them one by one takes longer than they run.
+
+    A graph has fixed shapes, so it attends to a round number of keys, with the unwritten ones masked.
+    """
+
+    def __init__(self, network: Network, capacity: int) -> None:
+        super().__init__(network, capacity)
+        self._token, self._position = network.indices([0]), network.indices([0])
+        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+
+    def next_logits(self, ids: Sequence[int], seen: int) -> Tensor:
+        if len(ids) != seen + 1:
+            return super().next_logits(ids, seen)
+        self._token.fill_(ids[-1])
+        self._position.fill_(seen)
+        visible = min(max(_FIRST_GRAPH_KEYS, 2 ** seen.bit_length()), self.capacity)
+        if visible not in self._graphs:
+            self._graphs[visible] = self._capture(visible)
+        graph, logits = self._graphs[visible]
+        graph.replay()
+        return logits
+
+    def _capture(self, visible: int) -> tuple[torch.cuda.CUDAGraph, Tensor]:
+        def step() -> Tensor:
+            unwritten = torch.arange(visible, device=self._position.device) > self._position
+            bias = torch.where(unwritten, -torch.inf, 0.0).to(self.network.head.dtype)[None, None]
+            return self._run(self._token, self._position, OneQuery(bias=bias), visible)
+
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream), sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+            # Kernels are compiled and workspaces made on first use, which a capture does not allow.
+            step()
+            graph.capture_begin()
+            logits = step()
+            graph.capture_end()
+        torch.cuda.current_stream().wait_stream(stream)
+        return graph, logits
+
+
+def choose_decoder(network: Network, *, standard: bool, window: int) -> type[Decoder]:
+    """The fastest decoder that is right for the model's blocks."""
+    if standard:
+        return GraphedDecoder if network.head.is_cuda else CachedDecoder
+    return CachedDecoder if _cache_agrees(network, min(_PROBE_TOKENS, window)) else Decoder
+
+
+def _cache_agrees(network: Network, length: int) -> bool:
+    """Whether the blocks see earlier tokens through attention alone. A convolution, for one, has no cache."""
+    ids = [(97 + 7 * index) % len(network.head) for index in range(length)]
+    decoder = CachedDecoder(network, length)
+    try:
+        stepwise = torch.stack([decoder.next_logits(ids[: seen + 1], seen) for seen in range(length)])
+    except RuntimeError:
+        return False
+    whole = network.logits(network.hidden_of_all(ids))
+    spread = (whole - whole.mean(1, keepdim=True)).norm()
+    return bool((stepwise - whole).norm() <= _PROBE_TOLERANCE[network.head.dtype] * spread)

@@ -1,0 +1,1 @@
+"""Models to and from Hugging Face's format. Nothing here imports Transformers."""
