@@ -21,7 +21,7 @@ _ACTIVATIONS: dict[MlpKind, tuple[str, ...]] = {
 }
 """Transformers' names for each function. Export writes the first."""
 
-_FIXED_IN_ALL = {
+_FIXED_IN_ALL: dict[str, Any] = {
     "is_causal": True,
     "quantization_config": None,
     "partial_rotary_factor": 1.0,
@@ -120,7 +120,7 @@ def _shape(architecture: Architecture, fields: dict[str, Any]) -> ModelShape:
     given = {name: value for name, value in fields.items() if value is not None or name not in ("n_kv_heads", "d_mlp")}
     try:
         settings = ModelSettings(**given, norm=architecture.norm, positions=architecture.positions)
-        sizes = {"n_kv_heads": settings.n_heads, "d_mlp": 4 * settings.d_model}
+        sizes: dict[str, Any] = {"n_kv_heads": settings.n_heads, "d_mlp": 4 * settings.d_model}
         sizes |= settings.model_dump(exclude_unset=True)
     except ValidationError as error:
         problem = error.errors()[0]

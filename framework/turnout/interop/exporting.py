@@ -107,7 +107,7 @@ def _write_weights(folder: Path, saved: Checkpoint, links: Sequence[Link], dtype
     if len(shards) == 1:
         _write_file(folder / WEIGHTS, saved, links, dtype)
         return
-    places = {}
+    places: dict[str, str] = {}
     for number, shard in enumerate(shards, start=1):
         name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
         _write_file(folder / name, saved, shard, dtype)

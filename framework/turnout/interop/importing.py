@@ -100,10 +100,8 @@ def open_hugging_face(reference: str) -> Pretrained:
 
 
 def _tokenizer(repository: Repository) -> tokenizers.Tokenizer | None:
-    if (definition := repository.find(tokenizers.DEFINITION)) is not None:
-        for file in (tokenizers.CONFIG, "chat_template.jinja"):
-            repository.find(file)
-        return tokenizers.load_tokenizer(definition.parent, name=repository.reference)
+    if repository.find(tokenizers.DEFINITION) is not None:
+        return tokenizers.load_tokenizer(repository.reference)
     if slow := next(filter(repository.find, _SLOW_TOKENIZERS), None):
         raise UserError(
             f"{repository.reference} has its tokenizer in {slow}, and Turnout reads only {tokenizers.DEFINITION}. "
