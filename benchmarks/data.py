@@ -81,9 +81,8 @@ def open_huge(folder, options):
     recipe, start = data_recipe(folder / "huge.bin", f"train.global_batch={BATCH}"), time.perf_counter()
     data = open_data(recipe, seq_len=LENGTH, vocab_size=VOCABULARY)
     took = time.perf_counter() - start
-    print(
-        f"open, a sparse file of 100 GB: {took:.3f} s, and {seconds(list, batches_of(data, range(1, 2))):.3f} s more to a batch"
-    )
+    first = seconds(list, batches_of(data, range(1, 2)))
+    print(f"open, a sparse file of 100 GB: {took:.3f} s, and {first:.3f} s more to a batch")
 
 
 def load(folder, options):
@@ -149,7 +148,7 @@ def write_documents(path, texts):
 
 
 def tokenize(folder, options):
-    """From a JSON Lines file to a finished folder, beside the tokenizer alone on strings already in memory."""
+    """From a file to a finished folder, beside the tokenizer alone on strings already in memory."""
     from tokenizers import Tokenizer
 
     texts = list(documents(options, options.megabytes))
@@ -160,13 +159,20 @@ def tokenize(folder, options):
         for first in range(0, len(texts), 1000):
             library.encode_batch_fast(texts[first : first + 1000], add_special_tokens=False)
 
-    times = {
-        f"{options.tokenizer}, encode_batch_fast alone": seconds(alone),
-        options.tokenizer: seconds(prepare, [path], folder / "out", tokenizer=options.tokenizer),
-        "bytes": seconds(prepare, [path], folder / "bytes"),
+    def ours(file, tokenizer):
+        return lambda: prepare([file], tempfile.mkdtemp(dir=folder), tokenizer=tokenizer)
+
+    (folder / "corpus.txt").write_text("".join(texts), "utf-8")
+    contenders = {
+        f"{options.tokenizer}, encode_batch_fast alone": alone,
+        f"{options.tokenizer}, JSON Lines": ours(path, options.tokenizer),
+        f"{options.tokenizer}, one text file": ours(folder / "corpus.txt", options.tokenizer),
+        "bytes, JSON Lines": ours(path, "bytes"),
+        "bytes, one text file": ours(folder / "corpus.txt", "bytes"),
     }
-    for name, took in times.items():
-        print(f"prepare, {name}: {options.megabytes / took:,.1f} MB/s")
+    rounds = [[seconds(run) for run in contenders.values()] for _ in range(options.rounds)]
+    for name, took in zip(contenders, np.median(rounds, axis=0), strict=True):
+        print(f"prepare, {name}: {options.megabytes / took:,.2f} MB/s")
 
 
 def memory(folder, options):
@@ -189,7 +195,8 @@ def main():
     parser.add_argument("parts", nargs="+", choices=PARTS)
     parser.add_argument("--tokenizer", default="openai-community/gpt2")
     parser.add_argument("--text", type=Path, nargs="+", help="text files to tokenize")
-    parser.add_argument("--megabytes", type=float, default=40, help="how much text `prepare` times")
+    parser.add_argument("--megabytes", type=float, default=30, help="how much text `prepare` times")
+    parser.add_argument("--rounds", type=int, default=3, help="how often it does so, in turn")
     options = parser.parse_args()
     for part in options.parts:
         with tempfile.TemporaryDirectory() as folder:

@@ -23,6 +23,7 @@ def counting(tmp_path):
 @pytest.mark.parametrize("tokens_per_read", [1, 100, 2**17])
 def test_each_step_gets_the_partitioners_samples_and_their_keys(counting, monkeypatch, tokens_per_read):
     monkeypatch.setattr(loader, "_TOKENS_PER_READ", tokens_per_read)
+    monkeypatch.setattr(loader, "_SAMPLES_ORDERED_AT_ONCE", 30)
     data, ranks, steps = opened(counting), World(1, 2, rank=1), range(3, 20)
     partitioner = data.partitioner(ranks, {})
     for step, batch in zip(steps, batches_of(data, steps, ranks), strict=True):

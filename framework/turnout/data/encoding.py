@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain, islice
@@ -10,15 +11,11 @@ from typing import NamedTuple
 from turnout.contracts.source import Ids
 from turnout.data.documents import Fragment
 from turnout.data.tokenizer import Tokenizer
-from turnout.data.words import WordCache, word_pattern
 
-PIECE_CHARACTERS = 2**15
+PIECE_CHARACTERS = 2**13
 _CONTEXT = 48
 """Characters on each side of a cut that are tried together, to see that no token would cross it."""
-_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-_MAX_CORES_FOR_WORDS = 8
-"""Words are looked up on one core, so with more than this the tokenizer alone is as fast."""
-_BATCH_CHARACTERS = 2**18 * min(max(_CORES, 4), 64)
+_BATCH_CHARACTERS = 2**18 * min(os.cpu_count() or 1, 64)
 _OVERHEAD = 64
 """What a piece costs beside its text, in characters, so that a batch of tiny documents is bounded too."""
 _CUTS = [re.compile(pattern) for pattern in (r"(?<=\w) (?=\w)", r"(?<=\S)\s", r"(?<=\w)\W", r"(?s:.)")]
@@ -38,16 +35,14 @@ def encode_documents(fragments: Iterable[Fragment], tokenizer: Tokenizer) -> Ite
         pieces: Iterable[_Piece] = (_Piece(text, 0, last) for text, last in fragments)
     else:
         pieces = _pieces(fragments, tokenizer)
-    pattern = word_pattern(tokenizer) if _CORES <= _MAX_CORES_FOR_WORDS else None
-    encoder = tokenizer if pattern is None else WordCache(tokenizer, pattern)
-    # While one batch is tokenized, this thread hands on the one before and reads the one after.
-    with ThreadPoolExecutor(1) as worker:
-        ready: Iterator[tuple[Ids, bool]] = iter(())
+    # With two batches under way, the cores have work while Python reads and writes.
+    with ThreadPoolExecutor(2) as workers:
+        running: deque[Iterator[tuple[Ids, bool]]] = deque()
         for batch in _batches(pieces):
-            running = worker.submit(encoder.encode_batch, [piece.text for piece in batch])
-            yield from ready
-            ready = _results(batch, running)
-        yield from ready
+            running.append(_results(batch, workers.submit(tokenizer.encode_batch, [piece.text for piece in batch])))
+            if len(running) > 2:
+                yield from running.popleft()
+        yield from chain.from_iterable(running)
 
 
 def _results(batch: list[_Piece], running: Future[Iterator[Ids]]) -> Iterator[tuple[Ids, bool]]:

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
+from functools import lru_cache
 from itertools import islice
 from operator import itemgetter
 
@@ -26,6 +27,8 @@ from turnout.model.random import sample_keys
 
 _TOKENS_PER_READ = 2**17
 _READS_AHEAD = 3
+_SAMPLES_ORDERED_AT_ONCE = 2048
+"""A call to a partitioner costs about the same for one sample as for this many."""
 
 _Arrays = dict[str, NDArray[np.int64]]
 """The arguments of `Batch.from_windows`."""
@@ -35,13 +38,21 @@ def training_batches(
     data: Data, partitioner: Partitioner, *, rank: int, steps: range, seed: int, dropout: bool, device: torch.device
 ) -> closing[Generator[Batch, None, None]]:
     """A context that gives this data rank's whole batch for each step. An error comes at the step it belongs to."""
+    rows = len(partitioner.deal(1, rank))
+    together = max(1, _SAMPLES_ORDERED_AT_ONCE // rows)
 
-    def read(some_steps: range) -> _Arrays:
-        positions = np.concatenate([partitioner.deal(step, rank) for step in some_steps])
-        arrays = read_samples(data, partitioner.order(positions))
+    @lru_cache(maxsize=1)
+    def schedule(first: int) -> NDArray[np.int64]:
+        """(steps, 2, rows): the positions and ids of the steps from `steps[first]` on."""
+        positions = np.stack([partitioner.deal(step, rank) for step in steps[first : first + together]])
+        return np.stack([positions, partitioner.order(positions.ravel()).reshape(positions.shape)], axis=1)
+
+    def read(numbers: range) -> _Arrays:
+        positions, ids = np.hstack([schedule(number - number % together)[number % together] for number in numbers])
+        arrays = read_samples(data, ids)
         return {**arrays, "keys": sample_keys(seed, positions)} if dropout else arrays
 
-    return closing(_read_ahead(read, steps, len(partitioner.deal(1, rank)), data.seq_len, device))
+    return closing(_read_ahead(read, len(steps), rows, data.seq_len, device))
 
 
 def validation_batches(data: Data, *, ranks: World, size: int, device: torch.device) -> Iterator[Batch]:
@@ -58,7 +69,7 @@ def validation_batches(data: Data, *, ranks: World, size: int, device: torch.dev
         samples = np.arange(numbers.start * rows, numbers.stop * rows) * ranks.size + ranks.rank
         return _read(data, data.validation, counts, samples)
 
-    return _read_ahead(read, range(batches), rows, data.seq_len, device)
+    return _read_ahead(read, batches, rows, data.seq_len, device)
 
 
 def read_samples(data: Data, ids: NDArray[np.int64]) -> _Arrays:
@@ -87,9 +98,9 @@ def _read(data: Data, spans: Sequence[Span], counts: Sequence[int], ids: NDArray
 
 
 def _read_ahead(
-    read: Callable[[range], _Arrays], numbers: range, rows: int, seq_len: int, device: torch.device
+    read: Callable[[range], _Arrays], count: int, rows: int, seq_len: int, device: torch.device
 ) -> Generator[Batch, None, None]:
-    """The batches with these numbers, of `rows` samples each, from a function that reads a range of them."""
+    """`count` batches of `rows` samples each, from a function that reads a range of them."""
 
     def stage(group: range) -> dict[str, Tensor]:
         tensors = {name: torch.from_numpy(array) for name, array in read(group).items()}
@@ -104,7 +115,7 @@ def _read_ahead(
         return (whole.map(itemgetter(slice(row, row + rows))) for row in range(0, len(whole), rows))
 
     together = max(1, _TOKENS_PER_READ // max(1, rows * seq_len))
-    groups = (numbers[first : first + together] for first in range(0, len(numbers), together))
+    groups = (range(count)[first : first + together] for first in range(0, count, together))
     reader = ThreadPoolExecutor(1, "turnout-loader")
     ahead: deque[tuple[range, Future[dict[str, Tensor]]]] = deque()
     try:

@@ -7,6 +7,7 @@ import hashlib
 import json
 import re
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, cached_property
@@ -152,7 +153,8 @@ class HuggingFaceTokenizer(Tokenizer):
             encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         except Exception as error:
             raise UserError(f"The tokenizer {self.name} cannot encode this text: {error}.") from error
-        return (np.array(encoding.ids, np.uint32) for encoding in encodings)
+        # `array` takes a list in half the time that NumPy does.
+        return (np.asarray(array("I", encoding.ids)) for encoding in encodings)
 
     def decode(self, ids: Iterable[int]) -> str:
         return str(self._backend.decode(list(ids), skip_special_tokens=False))
