@@ -10,6 +10,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from safetensors.numpy import load_file
+
 from tests.support.commands import read_metrics, turnout, write_recipe
 from tests.support.processes import is_alive, started, steps_logged, wait_until
 
@@ -58,7 +60,8 @@ def _wait_for(moment, launcher, run, nproc, chance):
 
 
 def _shards(run):
-    return {path.name: path.read_bytes() for path in max(run.glob("checkpoints/step-*")).glob("*.safetensors")}
+    files = max(run.glob("checkpoints/step-*")).glob("*.safetensors")
+    return {(file.name, name): array.tobytes() for file in files for name, array in load_file(file).items()}
 
 
 def main():

@@ -27,9 +27,9 @@ RUNTIME = {
 
 def table(options, prefix="", skip=()):
     rows = [
-        f"| `{prefix}{option.key}` | {option.type} | {f'`{option.default}`' if option.default else ''} | {option.description} |"
-        for option in describe_options(options)
-        if option.key not in skip
+        f"| `{prefix}{row.key}` | {row.type} | {row.default and f'`{row.default}`'} | {row.description} |"
+        for row in describe_options(options)
+        if row.key not in skip
     ]
     return ["| Key | Type | Default | Meaning |", "| --- | --- | --- | --- |", *rows, ""] if rows else []
 

@@ -3,12 +3,15 @@
 import os
 import socket
 import sys
+from contextlib import ExitStack
+from functools import partial
 
 import pytest
 
 from tests.support.commands import losses, write_recipe
 from tests.support.processes import is_alive, started, steps_logged, wait_until
 from turnout import train
+from turnout.runs.folder import RunFolder
 
 
 @pytest.mark.parametrize(("canonical", "node_counts"), [(2, (2, 3, 4)), (64, (1, 2, 3))])
@@ -19,37 +22,47 @@ def test_each_new_node_count_continues_the_curve(tmp_path, canonical, node_count
     assert losses(run) == pytest.approx(losses(train(recipe, f"run_dir={tmp_path / 'alone'}").run_dir), rel=1e-5)
 
 
-def test_torchrun_agents_lose_a_node_gain_another_and_go_on(tmp_path):
-    """The newcomer's restart count is not the survivor's, and the store still holds the lost rank's address."""
-    recipe = write_recipe(tmp_path, train={"steps": 60}, optimizer={"lr": 1e-4}, checkpoint={"every": 5})
+def torchrun(recipe, port, *, is_host, share_store):
+    """One node's agent, on loopback."""
+    meeting = f"is_host={int(is_host)},last_call_timeout=2,keep_alive_interval=1,keep_alive_max_attempt=5"
+    environment = {
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "OMP_NUM_THREADS": "1",
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": str(int(not share_store)),
+    }
+    return started(
+        *("--nnodes=2:3", "--nproc-per-node=1", "--max-restarts=5", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"),
+        *(f"--rdzv-endpoint=127.0.0.1:{port}", f"--rdzv-conf={meeting}", "-m", "turnout", "train", recipe, "--quiet"),
+        program=[sys.executable, "-m", "torch.distributed.run"],
+        env=os.environ | environment,
+    )
+
+
+@pytest.mark.parametrize(("before", "after"), [(2, 3), (3, 2)])
+def test_torchrun_agents_gain_or_lose_a_node_and_go_on(tmp_path, before, after):
+    """A node can join only if agents do not share their store. One that they share still has the old addresses."""
+    recipe = write_recipe(tmp_path, train={"steps": 10**6}, optimizer={"lr": 1e-4}, checkpoint={"every": 4})
+    run = RunFolder(tmp_path / "run")
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        agent = partial(torchrun, recipe, probe.getsockname()[1], share_store=after < before)
 
-    def agent(is_host):
-        meeting = f"is_host={is_host},last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=4"
-        return started(
-            *(
-                "--nnodes=2:3",
-                "--nproc-per-node=1",
-                "--max-restarts=5",
-                "--local-addr=127.0.0.1",
-                "--rdzv-backend=c10d",
-            ),
-            *(f"--rdzv-endpoint=127.0.0.1:{port}", f"--rdzv-conf={meeting}", "-m", "turnout", "train", recipe),
-            program=[sys.executable, "-m", "torch.distributed.run"],
-            env=os.environ
-            | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"},
-        )
+    def train_a_while_on(nodes):
+        wait_until(lambda: run.recipe.exists() and f"nodes: {nodes}\n    nproc" in run.recipe.read_text())
+        target = steps_logged(run.path) + 10
+        wait_until(lambda: steps_logged(run.path) >= target)
 
-    with agent(1) as survivor, agent(0) as lost:
-        wait_until(lambda: steps_logged(tmp_path / "run") > 12)
-        orphans = lost.children()
-        lost.kill()
-        wait_until(lambda: not any(map(is_alive, orphans)))
-        with agent(0):
-            output = survivor.communicate(timeout=200)[0]
-    assert (survivor.returncode, "Resuming from step-" in output) == (0, True), output
-    assert losses(tmp_path / "run") == pytest.approx(
-        losses(train(recipe, f"run_dir={tmp_path / 'alone'}").run_dir), rel=1e-4
-    )
+    with ExitStack() as stack:
+        agents = [stack.enter_context(agent(is_host=node == 0)) for node in range(before)]
+        train_a_while_on(before)
+        if after > before:
+            stack.enter_context(agent(is_host=False))
+        else:
+            orphans = agents[-1].children()
+            agents[-1].kill()
+            wait_until(lambda: not any(map(is_alive, orphans)))
+        train_a_while_on(after)
+        curve = [line["loss"] for line in run.read_metrics()]
+    assert not list(run.path.glob("unsaved-*"))
+    alone = train(recipe, f"run_dir={tmp_path / 'alone'}", f"train.stop_at={len(curve)}").run_dir
+    assert curve == pytest.approx(losses(alone), rel=1e-4)

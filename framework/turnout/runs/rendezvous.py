@@ -52,7 +52,7 @@ def _fresh(store: dist.Store, world: World) -> dist.Store:
     """A part of torchrun's store that no earlier attempt has used.
 
     The store outlives elastic restarts, and its old addresses would be dialled again. The restart count cannot
-    tell attempts apart, since it differs between a node that has just joined and one that has restarted. So each
+    tell attempts apart, since an agent that restarts for a change of members does not count that. So each
     rank posts a random word, and rank 0 answers each word that it sees with a prefix of its own.
     """
     word = os.urandom(8).hex()

@@ -16,7 +16,7 @@ _QUINTIC = (3.4445, -4.7750, 2.0315)
 _ADAMW_RMS = 0.2
 """The typical size of an AdamW update. Muon's is scaled to match, so that one `lr` suits both."""
 _STACK_ELEMENTS = 2**24
-"""Matrices of one shape are orthogonalized together, up to this many elements."""
+"""Matrices of one shape are orthogonalized together, up to this many elements on each rank."""
 
 
 class Muon(AdamW):
@@ -46,7 +46,7 @@ def orthogonalize(matrices: Tensor, steps: int, dtype: torch.dtype) -> Tensor:
 
 
 class MuonWithAdamW(Optimizer):
-    """Each rank orthogonalizes whole matrices and keeps its box, so the update does not depend on the mesh."""
+    """Each matrix is orthogonalized whole, on one of its ranks, so the update does not depend on the mesh."""
 
     def __init__(self, options: Muon, weights: Sequence[Weight], dtype: torch.dtype) -> None:
         self._options, self._weights, self._dtype = options, weights, dtype
@@ -63,14 +63,24 @@ class MuonWithAdamW(Optimizer):
         options = self._options
         self._adamw.step([grads[n] for n in self._others], lr, divisor, skip)
         for stack in self._stacks:
-            weights, directions = [self._weights[n] for n in stack], []
-            for weight, grad in zip(weights, (grads[n].div_(divisor) for n in stack), strict=True):
-                momentum = self.state[weight.name]["momentum"].lerp_(grad, 1 - options.momentum)
-                directions.append(weight.gather(grad.lerp_(momentum, options.momentum)))
-            updates = orthogonalize(torch.stack(directions), options.ns_steps, self._dtype)
+            weights, boxes = [self._weights[n] for n in stack], [grads[n].div_(divisor) for n in stack]
+            for weight, box in zip(weights, boxes, strict=True):
+                box.lerp_(self.state[weight.name]["momentum"].lerp_(box, 1 - options.momentum), options.momentum)
+            self._orthogonalize(weights, boxes)
             size = lr * _ADAMW_RMS * max(weights[0].shape) ** 0.5
-            for weight, update in zip(weights, updates, strict=True):
-                weight.values.mul_(1 - lr * options.weight_decay).sub_(weight.part(update), alpha=size)
+            for weight, update in zip(weights, boxes, strict=True):
+                weight.values.mul_(1 - lr * options.weight_decay).sub_(update, alpha=size)
+
+    def _orthogonalize(self, weights: Sequence[Weight], boxes: Sequence[Tensor]) -> None:
+        """Overwrite boxes of matrices of one shape. The matrices are dealt to their holders in turn."""
+        dealt = [(weight, box, n % weight.holders) for n, (weight, box) in enumerate(zip(weights, boxes, strict=True))]
+        gathered = (weight.gather(box, holder) for weight, box, holder in dealt)
+        own = {n: whole for n, whole in enumerate(gathered) if whole is not None}
+        if own:
+            results = orthogonalize(torch.stack([*own.values()]), self._options.ns_steps, self._dtype)
+            own = dict(zip(own, results, strict=True))
+        for n, (weight, box, holder) in enumerate(dealt):
+            weight.scatter(own.get(n), box, holder)
 
 
 def _stacks(weights: Sequence[Weight], indices: Sequence[int]) -> Iterator[list[int]]:
@@ -78,5 +88,5 @@ def _stacks(weights: Sequence[Weight], indices: Sequence[int]) -> Iterator[list[
     for index in indices:
         by_shape[weights[index].shape].append(index)
     for (rows, columns), alike in by_shape.items():
-        most = max(1, _STACK_ELEMENTS // (rows * columns))
+        most = max(1, _STACK_ELEMENTS // (rows * columns)) * weights[alike[0]].holders
         yield from (alike[start : start + most] for start in range(0, len(alike), most))
