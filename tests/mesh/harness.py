@@ -6,12 +6,12 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
-from torch.utils.checkpoint import checkpoint
 
 from tests.support.models import LLAMA, random_batch, relative_error, small_shape
-from turnout.api import GPT, IGNORE, BlockBuilder, LossBuilder, Mixin, Objective, Precision, World
+from turnout.api import IGNORE, BlockBuilder, LossBuilder, Mixin, Objective, Precision, World
 from turnout.hardware import find_device
-from turnout.model.initial import distributions, initialize, parameters_on_meta, place_buffers
+from turnout.model.initial import distributions, initialize, model_on_meta
+from turnout.training.assembly import recomputed
 from turnout_plugins.blocks.optimized import Optimized
 from turnout_plugins.blocks.standard import Standard
 from turnout_plugins.losses.fused import FusedCrossEntropy
@@ -38,6 +38,7 @@ class Case:
     """How many labels each of the first rows keeps."""
     recompute: bool = False
     compile: bool = False
+    compiler: str = "inductor"
     device: str = "cpu"
 
     @property
@@ -61,16 +62,14 @@ def build(case, distributed=True):
     layout = options.layout(world, shape, block.split(shape))
     mesh = DistributedMesh(options, layout, device) if distributed else options.build(layout, device, precision)
     attention = mesh.wrap_attention(block.attention_backend())
-    with parameters_on_meta():
-        gpt = GPT(shape, precision, block, attention, case.loss.resolve(device, precision).build())
-    place_buffers(gpt, device.torch)
+    gpt = model_on_meta(shape, precision, block, attention, case.loss.resolve(device, precision), device.torch, 0)
     initial = distributions(gpt)
     mesh.split(gpt, block.split(shape))
     for layer in gpt.blocks.values():
         if case.recompute:
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+            layer.forward = partial(recomputed, layer.forward)
         if case.compile and distributed:
-            layer.compile(fullgraph=True)
+            layer.compile(backend=case.compiler, fullgraph=True)
     model = mesh.shard(gpt)
     for weight in model.weights:
         initialize(weight, initial[weight.name], seed=0)
@@ -101,7 +100,11 @@ def observe(case, distributed=True):
         return model.forward(own_samples(replace(batch, keys=None), data, case.micro_batch))
 
     record("initial", [weight.values for weight in model.weights])
-    record("gathered", [weight.gather(weight.values) for weight in model.weights])
+    for turn, weight in enumerate(model.weights):
+        whole, returned = weight.gather(weight.values, turn % weight.holders), torch.empty_like(weight.values)
+        weight.scatter(whole, returned, turn % weight.holders)
+        assert returned.equal(weight.values)
+        boxes[weight.name]["gathered"] = [] if whole is None else [whole.to("cpu", copy=True)]
     first, grads = step(case, mesh, model, case.batch(1))
     record("first gradient", grads)
     losses = [first, evaluate(case.batch(2))]
@@ -133,7 +136,10 @@ def assert_same_as_one_process(case, ranks, tolerance=1e-5):
     assert {name for _, boxes in ranks for name in boxes} == set(expected)
     for name, whole in expected.items():
         held = [boxes[name] for _, boxes in ranks if name in boxes]
-        assert all(box["shape"] == whole["shape"] and box["gathered"].equal(whole["initial"]) for box in held), name
+        assert {box["shape"] for box in held} == {whole["shape"]}, name
+        # Only a table that both ends of a pipeline hold is gathered twice.
+        gathered = [tensor.equal(whole["initial"]) for box in held for tensor in box["gathered"]]
+        assert gathered == [True] or (gathered == [True, True] and name == "tokens.weight"), name
         assert assemble(held, "initial").equal(whole["initial"]), name
         for key in ("first gradient", "second gradient"):
             assert relative_error(assemble(held, key), whole[key]) < tolerance, f"{key} of {name}"

@@ -7,6 +7,7 @@ from functools import cache
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import FSDPModule
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -64,12 +65,15 @@ class Collectives(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         if operation.namespace == "c10d":
-            kind = "gather" if "allgather" in operation.name() else "reduce"
+            # These models stay gathered through a step, so the backward pass only reduces.
+            kind = "gather" if torch._C._current_graph_task_id() == -1 else "reduce"
             self.dtypes[kind] |= {leaf.dtype for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)}
         return operation(*args, **kwargs or {})
 
 
-def collectives_of_each_policy():
+def collectives_of_each_policy(stock):
+    if stock:  # As under NCCL.
+        FSDPModule.set_custom_all_gather = FSDPModule.set_custom_reduce_scatter = lambda *_: None
     found = {}
     for policy, axis in [(policy, axis) for policy in POLICIES for axis in ("shard", "replicate")]:
         case = under(policy, axis)
@@ -81,8 +85,9 @@ def collectives_of_each_policy():
     return found
 
 
-def test_the_collectives_carry_the_dtypes_that_each_policy_names():
-    for found in run_ranks(2, collectives_of_each_policy):
+@pytest.mark.parametrize("stock", [False, True])
+def test_the_collectives_carry_the_dtypes_that_each_policy_names(stock):
+    for found in run_ranks(2, collectives_of_each_policy, stock):
         for policy, (_, gathered, reduced) in POLICIES.items():
             assert found[policy, "shard"] == ({"gather": {gathered}, "reduce": {reduced}}, {FP32}), policy
             assert found[policy, "replicate"] == ({"reduce": {reduced}}, {FP32}), policy

@@ -5,7 +5,7 @@ from functools import cache
 import pytest
 
 from tests.mesh.blocks import IrregularBuilder
-from tests.mesh.harness import FAST, GQA, Case, assert_same_as_one_process, observe_all
+from tests.mesh.harness import FAST, GQA, Case, assert_same_as_one_process, observe, observe_all
 from turnout.testing.ranks import run_ranks
 
 RING = {"cp_rotate": "ring"}
@@ -69,6 +69,7 @@ CASES[3] |= {
     "tp 3, odd heads": Case({"tp": 3}, {"n_heads": 3, "d_model": 24}, **FAST),
     "interleaved 3, one micro-batch": Case({"pp": 3, **INTERLEAVED}, {"n_layers": 7}, micro_batch=12),
 }
+CASES[4] |= {"replicate 2 x tp 2": Case({"dp_replicate": 2, "tp": 2}, **FAST)}
 CASES[4] |= {"replicate 2 x shard 2, irregular block": Case({"dp_replicate": 2}, **IRREGULAR)}
 
 
@@ -80,3 +81,10 @@ def observed(ranks):
 @pytest.mark.parametrize(("ranks", "name"), [(ranks, name) for ranks, cases in CASES.items() for name in cases])
 def test_a_layout_gives_the_run_of_one_process(ranks, name):
     assert_same_as_one_process(CASES[ranks][name], [results[name] for results in observed(ranks)])
+
+
+def test_a_block_compiles_as_one_graph_with_its_collectives_inside():
+    # Generating code would take minutes, and adds nothing that depends on the mesh.
+    mesh = {"cp": 2, "tp": 2, "reshard": True, **RING}
+    case = Case(mesh, {"n_layers": 1}, documents=True, recompute=True, compile=True, compiler="aot_eager", **FAST)
+    assert_same_as_one_process(case, run_ranks(4, observe, case))

@@ -72,8 +72,14 @@ def ranks_of_each_mesh(axes):
 
 def test_the_derived_meshes_are_built_also_at_size_one():
     assert run_ranks(4, ranks_of_each_mesh, Axes(pp=1, dp_replicate=2, dp_shard=1, cp=2, tp=1))[1] == {
-        "pp": [1], "dp_replicate": [1, 3], "dp_shard": [1], "cp": [0, 1], "tp": [1],
-        "dp": [1, 3], "dp_shard_cp": [0, 1], "dp_cp": [0, 1, 2, 3],
+        "pp": [1],
+        "dp_replicate": [1, 3],
+        "dp_shard": [1],
+        "cp": [0, 1],
+        "tp": [1],
+        "dp": [1, 3],
+        "dp_shard_cp": [0, 1],
+        "dp_cp": [0, 1, 2, 3],
     }
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from torch import Tensor
 
@@ -64,9 +64,21 @@ class Weight:
         """This rank's box of a tensor that has the whole parameter's shape."""
         return whole[tuple(slice(a, a + n) for a, n in zip(self.offset, self.values.shape, strict=True))]
 
-    def gather(self, box: Tensor) -> Tensor:
-        """The whole tensor from each rank's box of it. All ranks that hold this weight must call it."""
+    @property
+    def holders(self) -> int:
+        """The ranks that run this weight's layer. An optimizer that needs whole tensors can share its work among them.
+
+        All of them must make the same calls of `gather` and `scatter`, with a `holder` from 0 up to this number.
+        """
+        return 1
+
+    def gather(self, box: Tensor, holder: int) -> Tensor | None:
+        """The whole tensor from each rank's box of it, on one holder. The others get None."""
         return box
+
+    def scatter(self, whole: Tensor | None, box: Tensor, holder: int) -> None:
+        """Fill each rank's box from the whole tensor that one holder has."""
+        box.copy_(cast(Tensor, whole))
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,8 @@ Result = TypeVar("Result")
 
 _PRELOADED = ["turnout.api", "torch.distributed.fsdp", "torch.distributed.pipelining", "torch._dynamo"]
 """Imported once, by the fork server, so that ranks start in a fraction of a second."""
+_GRACE_SECONDS = 2
+"""How long a rank that has succeeded may take to clean up."""
 
 
 def run_ranks(count: int, function: Callable[..., Result], *args: Any, timeout: float = 120) -> list[Result]:
@@ -39,13 +41,18 @@ def run_ranks(count: int, function: Callable[..., Result], *args: Any, timeout: 
     with tempfile.TemporaryDirectory(prefix="turnout-ranks-") as folder:
         try:
             for rank in range(count):
-                inbox, outbox = context.Pipe(duplex=False)
+                inbox, outbox = context.Pipe()
                 settings = (rank, count, Path(folder, "store"), dict(os.environ), job, outbox)
                 process = context.Process(target=_serve, args=settings, name=f"rank {rank}")
                 process.start()
                 ranks[inbox] = process
                 outbox.close()
-            return _collect(ranks, timeout)
+            results = _collect(ranks, timeout)
+            for inbox in ranks:
+                inbox.send_bytes(b"leave")
+            for started in ranks.values():
+                started.join(_GRACE_SECONDS)
+            return results
         finally:
             for started in ranks.values():
                 started.kill()
@@ -78,8 +85,7 @@ def _receive(inbox: Connection, process: BaseProcess) -> Any:
 
 
 def _serve(rank: int, count: int, store: Path, environment: dict[str, str], job: bytes, outbox: Connection) -> None:
-    watchdog = threading.Thread(target=_exit_with_parent, daemon=True)
-    watchdog.start()
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     os.environ.clear()
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
     torch.set_num_threads(1)
@@ -93,8 +99,8 @@ def _serve(rank: int, count: int, store: Path, environment: dict[str, str], job:
     sys.stdout.flush()
     sys.stderr.flush()
     outbox.send_bytes(report)
-    # Leaving would break the peers' connections, and their errors would hide this rank's.
-    watchdog.join()
+    # Leaving unbidden would break the peers' connections, and their errors would hide this rank's.
+    outbox.poll(None)
 
 
 def _portable(error: BaseException, rank: int) -> BaseException:

@@ -29,7 +29,7 @@ from turnout_plugins.mesh.groups import Meshes
 from turnout_plugins.mesh.pipeline import Pipeline, run_in_turn
 from turnout_plugins.mesh.stage import Layers, Pass, Stage
 from turnout_plugins.mesh.tokens import own_tokens
-from turnout_plugins.mesh.weights import Cut, CutWeight
+from turnout_plugins.mesh.weights import Copies, Cut, SpreadWeight
 
 if TYPE_CHECKING:
     from turnout_plugins.mesh.builder import FSDP
@@ -132,13 +132,15 @@ class DistributedModel(ShardedModel):
         self._schedule(work)
         return work.loss
 
-    def _weight(self, name: str, whole: nn.Parameter, sharded: nn.Parameter) -> CutWeight:
-        meshes, feature_cut = self._mesh.meshes, self._features.cuts.get(whole)
-        cuts = [*filter(None, [feature_cut]), Cut.like_fsdp(len(sharded), meshes["dp_shard_cp"])]
-        offset = tuple(sum(cut.start for cut in cuts if cut.axis == axis) for axis in range(whole.ndim))
-        copied = {"dp_replicate": True, "tp": feature_cut is None, "pp": name == _TIED}
-        owned = all(meshes[axis].get_local_rank() == 0 for axis in copied if copied[axis])
-        return CutWeight(name, tuple(whole.shape), _local(sharded), offset, owned, whole.requires_grad, cuts)
+    def _weight(self, name: str, whole: nn.Parameter, sharded: nn.Parameter) -> SpreadWeight:
+        meshes = self._mesh.meshes
+        features = self._features.cuts.get(whole) or Copies(meshes["tp"])
+        spreads = [Cut.like_fsdp(meshes["dp_shard_cp"], len(sharded)), features, Copies(meshes["dp_replicate"])]
+        offset = tuple(sum(spread.start(axis) for spread in spreads) for axis in range(whole.ndim))
+        owned = all(spread.owns for spread in spreads) and (name != _TIED or self._stages[0].layers.first)
+        # A mesh of one rank has nothing to gather. Should all be such, the first stands for them.
+        spreads = [spread for spread in spreads if spread.size > 1] or spreads[:1]
+        return SpreadWeight(name, tuple(whole.shape), _local(sharded), offset, owned, whole.requires_grad, spreads)
 
 
 def _local(sharded: Tensor) -> Tensor:

@@ -96,13 +96,13 @@ class SplitFeatures(WholeFeatures):
         self._mesh, self._size, self._rank = mesh, mesh.size(), mesh.get_local_rank()
         self._ids = portion(model.shape.vocab_size, self._size, self._rank)
         tables = (table for table in (model.tokens, model.output) if table is not None)
-        self.cuts = {table.weight: Cut.evenly(0, len(table.weight), mesh) for table in tables}
+        self.cuts = {table.weight: Cut.evenly(mesh, 0, len(table.weight)) for table in tables}
         parallelize_module(model.tokens, mesh, _Vocabulary(self._ids))
         for block in model.blocks.values():
             self._check(block, split)
             for name, axis in split.axes.items():
                 parameter = block.get_parameter(name)
-                self.cuts[parameter] = Cut.evenly(axis, parameter.shape[axis], mesh)
+                self.cuts[parameter] = Cut.evenly(mesh, axis, parameter.shape[axis])
             for branch in split.branches:
                 parallelize_module(block.get_submodule(branch), mesh, _Branch(model.precision.compute))
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from turnout.api import Batch, Context, Objective
+from turnout_plugins.mesh.direct import DirectAllGather, DirectReduceScatter
 from turnout_plugins.mesh.features import WholeFeatures
 
 
@@ -86,6 +87,9 @@ class Stage(nn.Module):
             # The objective is already divided by the global count of tokens. gloo has no sum with a factor.
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
+            if device.type == "cpu":
+                sharded.set_custom_all_gather(cast(Any, DirectAllGather()))
+                sharded.set_custom_reduce_scatter(cast(Any, DirectReduceScatter()))
 
     def forward(self, x: Tensor | None = None, *, index: Tensor, work: Pass) -> Tensor:
         """The residual stream after one of the micro-batches, or at the model's end the value to differentiate."""

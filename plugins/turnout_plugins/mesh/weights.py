@@ -1,5 +1,7 @@
-"""Where each rank's box of a parameter lies, and how the boxes are put together again."""
+"""How a parameter is spread over ranks, one mesh at a time, and the way back to the whole."""
 
+import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,50 +14,128 @@ from turnout.api import Weight
 from turnout_plugins.mesh.axes import portion
 
 
-@dataclass(frozen=True)
-class Cut:
-    """One axis of a tensor, divided among the ranks of a mesh."""
+class Spread(ABC):
+    """What the ranks of one mesh each get of a tensor."""
 
-    axis: int
-    sizes: Sequence[int]
-    mesh: DeviceMesh
+    owns: bool
+    """Whether this rank is the first to have its part."""
+
+    def __init__(self, mesh: DeviceMesh) -> None:
+        self.group, self.size, self.rank = mesh.get_group(), mesh.size(), mesh.get_local_rank()
+
+    def start(self, axis: int) -> int:
+        """Where this rank's part starts along an axis."""
+        return 0
+
+    @abstractmethod
+    def gather(self, part: Tensor, root: int) -> Tensor | None:
+        """The whole tensor on the root, and None elsewhere."""
+
+    @abstractmethod
+    def scatter(self, whole: Tensor | None, part: Tensor, root: int) -> None:
+        """Fill each rank's part from the root's whole."""
+
+    def empty_whole(self, part: Tensor) -> Tensor:
+        return torch.empty_like(part)
+
+
+class Copies(Spread):
+    """Each gets all of it."""
+
+    def __init__(self, mesh: DeviceMesh) -> None:
+        super().__init__(mesh)
+        self.owns = self.rank == 0
+
+    def gather(self, part: Tensor, root: int) -> Tensor | None:
+        return part if self.rank == root else None
+
+    def scatter(self, whole: Tensor | None, part: Tensor, root: int) -> None:
+        if whole is not None:
+            part.copy_(whole)
+        dist.broadcast(part, group=self.group, group_src=root)
+
+
+class Cut(Spread):
+    """Each gets a piece of one axis. The first piece is the longest."""
+
+    owns = True
+
+    def __init__(self, mesh: DeviceMesh, axis: int, sizes: list[int]) -> None:
+        super().__init__(mesh)
+        self._axis, self._sizes = axis, sizes
 
     @classmethod
-    def evenly(cls, axis: int, total: int, mesh: DeviceMesh) -> "Cut":
-        return cls(axis, [len(portion(total, mesh.size(), rank)) for rank in range(mesh.size())], mesh)
+    def evenly(cls, mesh: DeviceMesh, axis: int, total: int) -> "Cut":
+        return cls(mesh, axis, [len(portion(total, mesh.size(), rank)) for rank in range(mesh.size())])
 
     @classmethod
-    def like_fsdp(cls, rows: int, mesh: DeviceMesh) -> "Cut":
+    def like_fsdp(cls, mesh: DeviceMesh, rows: int) -> "Cut":
         """FSDP cuts as `torch.chunk` does, so the last ranks may get fewer rows, or none."""
         most = -(-rows // mesh.size())
-        return cls(0, [min(most, max(0, rows - rank * most)) for rank in range(mesh.size())], mesh)
+        return cls(mesh, 0, [min(most, max(0, rows - rank * most)) for rank in range(mesh.size())])
 
-    @property
-    def start(self) -> int:
-        return sum(self.sizes[: self.mesh.get_local_rank()])
+    def start(self, axis: int) -> int:
+        return sum(self._sizes[: self.rank]) if axis == self._axis else 0
 
     def part(self, whole: Tensor) -> Tensor:
-        return whole.narrow(self.axis, self.start, self.sizes[self.mesh.get_local_rank()])
+        return whole.split(self._sizes, self._axis)[self.rank]
 
-    def gather(self, part: Tensor) -> Tensor:
-        if len(self.sizes) == 1:
-            return part
-        # gloo gathers only equal parts. The first is the longest.
-        padded = part.new_empty((*part.shape[: self.axis], self.sizes[0], *part.shape[self.axis + 1 :]))
-        padded.narrow(self.axis, 0, part.shape[self.axis]).copy_(part)
-        parts = [torch.empty_like(padded) for _ in self.sizes]
-        dist.all_gather(parts, padded, self.mesh.get_group())
-        return torch.cat(
-            [got.narrow(self.axis, 0, size) for got, size in zip(parts, self.sizes, strict=True)], self.axis
+    def gather(self, part: Tensor, root: int) -> Tensor | None:
+        sent = self._padded(part)
+        parts = [torch.empty_like(sent) for _ in self._sizes] if self.rank == root else None
+        dist.gather(sent, parts, group=self.group, group_dst=root)
+        if parts is None:
+            return None
+        return torch.cat([got.narrow(self._axis, 0, n) for got, n in zip(parts, self._sizes, strict=True)], self._axis)
+
+    def scatter(self, whole: Tensor | None, part: Tensor, root: int) -> None:
+        parts = (
+            None if whole is None else [self._padded(p) for p in whole.to(part.dtype).split(self._sizes, self._axis)]
         )
+        received = self._empty(part, self._sizes[0])
+        dist.scatter(received, parts, group=self.group, group_src=root)
+        part.copy_(received.narrow(self._axis, 0, part.shape[self._axis]))
+
+    def empty_whole(self, part: Tensor) -> Tensor:
+        return self._empty(part, sum(self._sizes))
+
+    def _empty(self, like: Tensor, length: int) -> Tensor:
+        return like.new_empty((*like.shape[: self._axis], length, *like.shape[self._axis + 1 :]))
+
+    def _padded(self, part: Tensor) -> Tensor:
+        """The collectives take only contiguous parts of one size."""
+        missing = self._sizes[0] - part.shape[self._axis]
+        return torch.cat([part, self._empty(part, missing)], self._axis) if missing else part.contiguous()
 
 
 @dataclass(frozen=True, eq=False)
-class CutWeight(Weight):
-    cuts: Sequence[Cut] = ()
-    """What was done to the whole parameter, in order, to leave this box."""
+class SpreadWeight(Weight):
+    """A holder's number has a digit for each spread: its rank there."""
 
-    def gather(self, box: Tensor) -> Tensor:
-        for cut in reversed(self.cuts):
-            box = cut.gather(box)
+    spreads: Sequence[Spread] = ()
+    """Those that lead from the whole parameter to this box, the last one first."""
+
+    @property
+    def holders(self) -> int:
+        return math.prod(spread.size for spread in self.spreads)
+
+    def gather(self, box: Tensor, holder: int) -> Tensor | None:
+        for spread in self.spreads:
+            holder, root = divmod(holder, spread.size)
+            if (larger := spread.gather(box, root)) is None:
+                return None
+            box = larger
         return box
+
+    def scatter(self, whole: Tensor | None, box: Tensor, holder: int) -> None:
+        _scatter(self.spreads, whole, box, holder)
+
+
+def _scatter(spreads: Sequence[Spread], whole: Tensor | None, box: Tensor, holder: int) -> None:
+    """Retrace `gather`: the root of a spread first gets its whole through the ones beyond."""
+    spread, *beyond = spreads
+    holder, root = divmod(holder, spread.size)
+    if beyond and spread.rank == root:
+        whole, outer = spread.empty_whole(box), whole
+        _scatter(beyond, outer, whole, holder)
+    spread.scatter(whole, box, root)
