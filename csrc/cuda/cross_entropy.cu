@@ -1,0 +1,72 @@
+// Cross-entropy of (tokens, WIDTH) logits, whose columns from `size` on are padding. A block takes one token.
+//
+// The gradient needs a second look at the row. A thread keeps its first KEPT packs in registers for that, and
+// finds the others, which it read last, still in the cache.
+#include "../common/rows.h"
+#include "reduce.cuh"
+
+// Finite, so that a thread that has seen only padding subtracts no infinity from another.
+constexpr float LOWEST = -1e30f;
+
+// Without `labels`, `result` gets each token's logsumexp rather than its loss. With `grad`, the logits become
+// their gradient.
+template <int THREADS, int WIDTH, int VECTOR, int KEPT>
+TURNOUT_INLINE void cross_entropy(auto* logits, Index size, const auto* labels, Index first_id, Index ignored,
+                                  const auto* given_lse, const auto* grad, float* result) {
+  constexpr int STRIDE = THREADS * VECTOR;
+  const Index token = blockIdx.x;
+  const int first = threadIdx.x * VECTOR, real = size;
+  auto* row = logits + token * WIDTH;
+
+  PACK_OF(logits, VECTOR) kept[KEPT];
+  UNROLLED(k, KEPT) if (first + k * STRIDE < WIDTH) kept[k] = load<VECTOR>(row, first + k * STRIDE);
+  const auto each = [&](auto visit) {
+#pragma unroll 4
+    for (int column = first + KEPT * STRIDE; column < WIDTH; column += STRIDE) {
+      visit(load<VECTOR>(row, column), column);
+    }
+    UNROLLED(k, KEPT) if (first + k * STRIDE < WIDTH) visit(kept[k], first + k * STRIDE);
+  };
+  const auto unpack = [&](auto pack, int column, float (&values)[VECTOR]) {
+    UNROLLED(i, VECTOR) values[i] = pack[i];
+    if (column + VECTOR > real) UNROLLED(i, VECTOR) values[i] = column + i < real ? values[i] : 2 * LOWEST;
+  };
+
+  int target = -1;
+  float weight = load<1>(grad, 0)[0];
+  if constexpr (GIVEN(labels)) {
+    const Index label = labels[token];
+    if (label >= first_id && label < first_id + size) target = label - first_id;
+    if (label == ignored) weight = 0.0f;
+  }
+  const float picked = threadIdx.x == 0 && target >= 0 ? load<1>(row, target)[0] : 0.0f;
+
+  float lse = load<1>(given_lse, token)[0];
+  if constexpr (GIVEN(given_lse)) {
+    __syncthreads();  // `picked` has been read, so its logit may be overwritten.
+  } else {
+    float most = LOWEST, sum = 0.0f;
+    each([&](auto pack, int column) {
+      float values[VECTOR];
+      unpack(pack, column, values);
+      const float before = most;
+      UNROLLED(i, VECTOR) most = fmaxf(most, values[i]);
+      sum *= shifted_exp(before, most);
+      UNROLLED(i, VECTOR) sum += shifted_exp(values[i], most);
+    });
+    const float highest = block_max<THREADS>(most);
+    lse = highest + logf(block_sum<THREADS>(sum * shifted_exp(most, highest)));
+  }
+  if (threadIdx.x == 0) result[token] = !GIVEN(labels) ? lse : target >= 0 ? lse - picked : 0.0f;
+
+  if constexpr (GIVEN(grad)) {
+    each([&](auto pack, int column) {
+      float values[VECTOR];
+      unpack(pack, column, values);
+      UNROLLED(i, VECTOR) values[i] = shifted_exp(values[i], lse);
+      if (unsigned(target - column) < VECTOR) UNROLLED(i, VECTOR) values[i] -= column + i == target;
+      UNROLLED(i, VECTOR) values[i] *= weight;
+      store(row, column, values);
+    });
+  }
+}

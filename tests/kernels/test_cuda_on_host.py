@@ -1,0 +1,93 @@
+"""The CUDA kernels' own source, run without a GPU."""
+
+import shutil
+
+import pytest
+import torch
+
+from tests.support.cuda_cases import (
+    BF16,
+    CASES,
+    FP32,
+    check_activation,
+    check_add_norm,
+    check_cross_entropy,
+    check_rope,
+    dropout_arguments,
+    random,
+)
+from tests.support.cuda_host import Host, cuda_kernels_on
+from turnout.api import dropout_mask, shipped
+from turnout_plugins.kernels import activation, norm
+from turnout_plugins.kernels.cuda.program import parameter_block
+
+
+@pytest.fixture
+def host():
+    with cuda_kernels_on(Host()):
+        yield
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_kernels_match_float64(host, name):
+    CASES[name]("cpu")
+
+
+def test_dropout_draws_the_reference_mask(host):
+    dropout = dropout_arguments("cpu", 2, 9, 0.3)
+    stream, _, _ = norm.add_norm(None, torch.ones(2, 9, 100), None, *dropout, None, None, 0.0, False, FP32)
+    assert (stream != 0).equal(dropout_mask(*dropout[:3], 100, 0.3))
+
+
+def test_a_tensor_that_starts_inside_a_word_is_read_in_smaller_ones(host):
+    up = random("cpu")(BF16, 3 * 64 + 1)[1:].view(3, 64)
+    assert activation.activate(up, None, None, False).equal(activation.activate(up.clone(), None, None, False))
+
+
+def test_a_strided_tensor_is_refused():
+    with pytest.raises(ValueError, match="contiguous"):
+        parameter_block([torch.ones(8, 8).T])
+
+
+def test_no_rows_give_zero_parameter_gradients(host):
+    up, bias = torch.empty(0, 64), torch.ones(64)
+    assert not activation.activate_backward(up, up, None, bias, False)[2].any()
+
+
+FAULTS = {
+    "barrier before reading": (
+        "reduce.cuh",
+        "__syncthreads();  // Every warp has written.",
+        lambda: check_add_norm("cpu", 1024, FP32),
+    ),
+    "barrier after reading": (
+        "reduce.cuh",
+        "__syncthreads();  // Every warp has read,",
+        lambda: check_add_norm("cpu", 1024, FP32),
+    ),
+    "barrier between parts": ("columns.cu", "__syncthreads();", lambda: check_activation("cpu", 64, FP32)),
+    "barrier before overwriting": (
+        "cross_entropy.cu",
+        "__syncthreads();",
+        lambda: check_cross_entropy("cpu", 4096, FP32, given_lse=True),
+    ),
+    "end of a row": (
+        "norm.cu",
+        "if ((pack + 1) * THREADS * VECTOR <= WIDTH || column < WIDTH)",
+        lambda: check_add_norm("cpu", 100, FP32),
+    ),
+    "last row": ("activation.cu", "if (first + r < rows)", lambda: check_activation("cpu", 64, FP32)),
+    "last token": ("rope.cu", "if (token >= tokens) return;", lambda: check_rope("cpu", 64, FP32)),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_removed_barrier_or_bounds_check_is_caught(tmp_path, name):
+    file, removed, check = FAULTS[name]
+    with cuda_kernels_on(Host()):
+        check()
+    path = shutil.copytree(shipped("csrc"), tmp_path / "csrc") / "cuda" / file
+    assert removed in path.read_text()
+    path.write_text(path.read_text().replace(removed, "//" if "//" in removed else ""))
+    with cuda_kernels_on(Host(tmp_path / "csrc")), pytest.raises(AssertionError):
+        check()

@@ -1,0 +1,136 @@
+"""Each CUDA kernel against its reference in float64, forward and backward. A GPU and the host run the same checks."""
+
+import torch
+
+from tests.support.models import relative_error
+from turnout.api import IGNORE
+from turnout_plugins.kernels import activation, cross_entropy, norm, rope
+
+FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
+TOLERANCE = {FP32: 3e-6, FP16: 1e-3, BF16: 6e-3}
+"""For the relative error of a whole tensor: a few roundings to the dtype."""
+
+
+def random(device, seed=0):
+    generator = torch.Generator(device).manual_seed(seed)
+    return lambda dtype, *shape: torch.randn(shape, generator=generator, device=device).to(dtype)
+
+
+def assert_close(actual, expected, dtype):
+    for one, wanted in zip(actual, expected, strict=True):
+        assert (one is None) == (wanted is None)
+        if one is not None:
+            assert relative_error(one, wanted) < TOLERANCE[dtype]
+
+
+def assert_same_function(kernel, reference, arguments, dtype, outputs=1):
+    """The first `outputs` results, and the gradients of all floating-point tensors among the arguments."""
+
+    def run(function, cast):
+        inputs = [cast(x).detach().requires_grad_() if _is_real(x) else x for x in arguments]
+        results = function(*inputs)
+        results = [x for x in (results[:outputs] if outputs > 1 else [results]) if x is not None]
+        draw = random(results[0].device, seed=1)
+        grads = [draw(dtype, *x.shape).to(x.dtype) for x in results]
+        return *results, *torch.autograd.grad(results, list(filter(_is_real, inputs)), grads)
+
+    assert_close(run(kernel, lambda x: x), run(reference, torch.Tensor.double), dtype)
+
+
+def _is_real(x):
+    return isinstance(x, torch.Tensor) and x.is_floating_point()
+
+
+def dropout_arguments(device, batch, rows, rate):
+    if not rate:
+        return None, None, None, 0.0
+    keys = 2**32 - 1 - 977 * torch.arange(batch, device=device)
+    return keys, torch.arange(5, 5 + rows, device=device).repeat(batch, 1), torch.tensor(3, device=device), rate
+
+
+def check_add_norm(device, width, dtype, residual=FP32, parts="x branch bias gain shift", rate=0.0, rms=False, rows=3):
+    """`parts` names the optional tensors that are given."""
+    draw = random(device)
+    tensors = {"x": 3 + draw(residual, 2, rows, width), "branch": draw(dtype, 2, rows, width)}
+    tensors |= {name: draw(dtype, width) for name in ("bias", "gain", "shift")}
+    x, branch, bias, gain, shift = (tensor if name in parts.split() else None for name, tensor in tensors.items())
+    arguments = x, branch, bias, *dropout_arguments(device, 2, rows, rate), gain, shift, 1e-5, rms
+    assert_same_function(
+        lambda *given: norm.add_norm(*given, dtype),
+        lambda *given: norm.reference(*given, torch.float64),
+        arguments,
+        dtype,
+        outputs=2,
+    )
+
+
+def check_activation(device, width, dtype, kind="gelu", biased=True, rows=7):
+    draw = random(device)
+    up, gate = 2 * draw(dtype, rows, width), 2 * draw(dtype, rows, width) if kind == "swiglu" else None
+    arguments = up, gate, draw(dtype, width) if biased else None, kind == "gelu_tanh", draw(dtype, 24, width) / 8
+    assert_same_function(activation.project_activation, activation.reference, arguments, dtype)
+
+
+def check_rope(device, head_dim, dtype, group=1, first=0, rows=5):
+    positions = torch.arange(first, first + 2 * rows, device=device).view(2, rows)
+    arguments = random(device)(dtype, 2, rows, 3, group + 2, head_dim), positions, 10_000.0, False
+    assert_same_function(rope.rope, rope.reference, arguments, dtype)
+
+
+def check_cross_entropy(device, width, dtype, size=None, first_id=0, given_lse=False, rows=5):
+    """The labels include the first and last columns, an ignored one, and one that another rank would hold."""
+    size = size or width
+    logits = 4 * random(device)(dtype, rows, width)
+    logits[:, size:], logits[-1, 1] = torch.nan, -torch.inf
+    labels = first_id + torch.arange(rows, device=device) * 7919 % size
+    labels[1:4] = torch.tensor([first_id + size - 1, IGNORE, first_id + size])
+    labels[-1] = first_id + 2
+    exact, grad = logits.double(), torch.tensor(37.0, device=device)
+    own = cross_entropy.logsumexp_reference(exact, size)
+    lse = own.float() + 0.25 if given_lse else None
+    expected = cross_entropy.reference(exact, size, labels, first_id, lse, grad)
+
+    scored = cross_entropy.cross_entropy(logits, size, labels, first_id, lse, None)
+    assert_close([cross_entropy.logsumexp(logits, size), scored], [own, expected], FP32)
+    assert_close([cross_entropy.cross_entropy(logits, size, labels, first_id, lse, grad)], [expected], FP32)
+    assert_close([logits], [exact], dtype)
+    assert not logits[:, size:].any()
+
+
+def case(check, *arguments, **options):
+    name = "-".join(map(str, [check.__name__[6:], *arguments, *(f"{key}={value}" for key, value in options.items())]))
+    return name.replace("torch.", "").replace(" ", "+"), lambda device, **more: check(
+        device, *arguments, **options | more
+    )
+
+
+CASES = dict(
+    [
+        case(check_add_norm, 768, BF16, rate=0.1, rows=10),
+        case(check_add_norm, 768, BF16, parts="x gain shift"),
+        case(check_add_norm, 768, BF16, parts="x branch bias", rate=0.1),
+        case(check_add_norm, 100, FP32, parts="branch", rate=0.5),
+        case(check_add_norm, 128, FP32, rate=0.1, rows=20),
+        case(check_add_norm, 1000, FP16, residual=FP16, rate=0.1),
+        case(check_add_norm, 2048, FP16, parts="x branch gain", rms=True),
+        case(check_add_norm, 7168, BF16),
+        case(check_add_norm, 8192, BF16, residual=BF16, parts="x branch gain", rms=True),
+        case(check_add_norm, 16384, BF16, parts="x branch gain", rms=True),
+        case(check_add_norm, 7, FP32),
+        case(check_add_norm, 1031, BF16, rate=0.1),
+        case(check_add_norm, 4098, FP32, parts="x gain", rms=True),
+        case(check_activation, 3072, BF16, rows=13),
+        case(check_activation, 1100, FP32),
+        case(check_activation, 512, FP32, kind="gelu_tanh", rows=41),
+        case(check_activation, 333, FP16, kind="gelu_tanh"),
+        case(check_activation, 1376, FP32, kind="swiglu"),
+        case(check_activation, 28672, BF16, kind="swiglu", biased=False, rows=3),
+        case(check_rope, 64, BF16),
+        case(check_rope, 128, FP32, group=4, first=130_000),
+        case(check_rope, 6, FP16, group=2),
+        case(check_cross_entropy, 50304, BF16, size=50257),
+        case(check_cross_entropy, 256, FP32),
+        case(check_cross_entropy, 4160, FP16, size=4001, first_id=4001, given_lse=True),
+        case(check_cross_entropy, 1031, FP32, size=3),
+    ]
+)

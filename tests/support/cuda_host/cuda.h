@@ -1,0 +1,45 @@
+// As much of CUDA as Turnout's kernels use, for an ordinary C++ compiler. scheduler.cpp runs the threads.
+#pragma once
+
+#define __CUDACC__
+#define __global__
+#define __device__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+// Blocks run one after another, so they can all have the same memory.
+#define __shared__ static
+
+struct Coordinate {
+  unsigned x;
+};
+
+extern "C" {
+extern Coordinate threadIdx, blockIdx, gridDim;
+void __syncthreads();
+float __shfl_xor_sync(unsigned lanes, float value, int distance);
+int run_grid(void (*thread)(void**), void** parameters, unsigned blocks, unsigned threads);
+float exp2f(float), logf(float), fabsf(float), rintf(float), fmaxf(float, float), fmaf(float, float, float);
+}
+
+#define __sinf __builtin_sinf
+#define __cosf __builtin_cosf
+inline float rsqrtf(float x) { return 1 / __builtin_sqrtf(x); }
+inline float __fdividef(float x, float y) { return x / y; }
+inline float __fmul_rn(float x, float y) { return x * y; }
+inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+
+inline float half_to_float(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
+inline unsigned float_to_half(float x) { return __builtin_bit_cast(unsigned short, _Float16(x)); }
+inline unsigned float_to_bfloat(float x) {
+  const unsigned bits = __builtin_bit_cast(unsigned, x);
+  return x != x ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
+// Calls a kernel as the driver does, with the address of each argument.
+template <class... Parameters>
+void call(void (*kernel)(Parameters...), void** addresses) {
+  struct InOrder {
+    InOrder(void (*kernel)(Parameters...), Parameters... arguments) { kernel(arguments...); }
+  };
+  InOrder{kernel, *static_cast<Parameters*>(*addresses++)...};
+}
