@@ -153,7 +153,9 @@ def tokenize(folder, options):
 
     texts = list(documents(options, options.megabytes))
     path = write_documents(folder / "corpus.jsonl", texts)
-    library = Tokenizer.from_str(load_tokenizer(options.tokenizer).definition)
+    # Neither side is timed while it fetches and parses the tokenizer.
+    load_tokenizer(options.tokenizer).save(saved := folder / "tokenizer")
+    library = Tokenizer.from_str(load_tokenizer(saved).definition)
 
     def alone():
         for first in range(0, len(texts), 1000):
@@ -165,8 +167,8 @@ def tokenize(folder, options):
     (folder / "corpus.txt").write_text("".join(texts), "utf-8")
     contenders = {
         f"{options.tokenizer}, encode_batch_fast alone": alone,
-        f"{options.tokenizer}, JSON Lines": ours(path, options.tokenizer),
-        f"{options.tokenizer}, one text file": ours(folder / "corpus.txt", options.tokenizer),
+        f"{options.tokenizer}, JSON Lines": ours(path, str(saved)),
+        f"{options.tokenizer}, one text file": ours(folder / "corpus.txt", str(saved)),
         "bytes, JSON Lines": ours(path, "bytes"),
         "bytes, one text file": ours(folder / "corpus.txt", "bytes"),
     }
@@ -180,7 +182,7 @@ def memory(folder, options):
     # A child's peak counts its parent's memory at the fork, so a small process in between starts it.
     between = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True); "
     between += "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
-    for megabytes in (100, 1000):
+    for megabytes in options.sizes:
         path = write_documents(folder / "corpus.jsonl", documents(options, megabytes))
         command = [*TURNOUT, "prepare", path, "--out", folder / f"{megabytes}", "--tokenizer", options.tokenizer]
         peak = int(subprocess.check_output([sys.executable, "-c", between, *command]).split()[-1])
@@ -195,8 +197,9 @@ def main():
     parser.add_argument("parts", nargs="+", choices=PARTS)
     parser.add_argument("--tokenizer", default="openai-community/gpt2")
     parser.add_argument("--text", type=Path, nargs="+", help="text files to tokenize")
-    parser.add_argument("--megabytes", type=float, default=30, help="how much text `prepare` times")
+    parser.add_argument("--megabytes", type=float, default=20, help="how much text `prepare` times")
     parser.add_argument("--rounds", type=int, default=3, help="how often it does so, in turn")
+    parser.add_argument("--sizes", type=int, nargs="+", default=[100, 1000], help="megabytes of text for `memory`")
     options = parser.parse_args()
     for part in options.parts:
         with tempfile.TemporaryDirectory() as folder:

@@ -90,6 +90,13 @@ def test_a_newer_format_is_refused(tmp_path, corpus):
         opened(tmp_path / "out")
 
 
+def test_a_replaced_tokenizer_is_refused(tmp_path, corpus):
+    prepare([corpus], tmp_path / "out")
+    write_tokenizer(tmp_path / "out/tokenizer.json")
+    with pytest.raises(UserError, match="not the tokenizer that made these tokens"):
+        opened(tmp_path / "out")
+
+
 def test_a_folder_of_format_version_1_still_opens():
     data = opened(Path(__file__).parents[1] / "fixtures/prepared-v1")
     stream = data.train[0].stream

@@ -19,7 +19,7 @@ from turnout.data.encoding import encode_documents
 from turnout.data.files import reading, signature
 from turnout.data.progress import progress
 from turnout.data.streams import TokenFile
-from turnout.data.tokenizer import FILES, Tokenizer, load_tokenizer
+from turnout.data.tokenizer import DEFINITION, FILES, Tokenizer, load_tokenizer
 from turnout.errors import UserError
 
 VERSION = 1
@@ -36,6 +36,7 @@ class Manifest(_Versioned):
     """What a prepared folder holds."""
 
     tokenizer: str
+    tokenizer_sha256: str
     dtype: Literal["uint8", "uint16", "uint32"]
     """Of the tokens, little-endian. Document ends are little-endian int64."""
     tokens: PositiveInt
@@ -60,15 +61,16 @@ def write_prepared(
         (folder / UNFINISHED).touch()
         with progress("Tokenizing", sum(file.stat().st_size for file in files)) as report:
             runs = encode_documents(read_documents(files, form, report), tokenizer)
-            counts = _write_tokens(folder, runs, tokenizer)
-        if not counts["tokens"]:
+            facts = _write_tokens(folder, runs, tokenizer)
+        if not facts["tokens"]:
             others = f", and so are the {len(files) - 1} other files" if len(files) > 1 else ""
             raise UserError(f"{files[0]} is empty of text{others}. Give a file that has some.")
         for file, earlier in zip(files, before, strict=True):
             if signature(file) != earlier:
                 raise UserError(f"{file} changed while it was being read. Try again once it is complete.")
         tokenizer.save(folder)
-        manifest = Manifest(version=VERSION, tokenizer=tokenizer.label, files=len(files), inputs=inputs, **counts)
+        facts["tokenizer_sha256"] = _definition_hash(tokenizer)
+        manifest = Manifest(version=VERSION, tokenizer=tokenizer.label, files=len(files), inputs=inputs, **facts)
         (folder / UNFINISHED).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
         for name in (*_CONTENTS, UNFINISHED):
             with (folder / name).open("rb") as written:
@@ -102,8 +104,12 @@ def _write_tokens(folder: Path, runs: Iterable[tuple[Ids, bool]], tokenizer: Tok
             if last:
                 ends.write((size // dtype.itemsize).to_bytes(8, "little"))
                 document_start, documents = size, documents + 1
-    counts = {"tokens": size // dtype.itemsize, "documents": documents, "empty_documents": empty}
-    return {"dtype": dtype.name, "sha256": digest.hexdigest(), **counts}
+    facts = {"tokens": size // dtype.itemsize, "documents": documents, "empty_documents": empty}
+    return {"dtype": dtype.name, "sha256": digest.hexdigest(), **facts}
+
+
+def _definition_hash(tokenizer: Tokenizer) -> str:
+    return hashlib.sha256(tokenizer.definition.encode()).hexdigest()
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -129,6 +135,8 @@ def open_prepared(folder: Path) -> TokenStream:
     ends = TokenFile(folder / _ENDS, "<i8", length=manifest.documents).read(0, manifest.documents)
     if ends[-1] != manifest.tokens:
         raise UserError(f"{folder / _ENDS} is damaged. Copy or prepare the folder again.")
-    stream.name, stream.digest, stream.tokenizer = str(folder), manifest.sha256, load_tokenizer(folder)
+    if _definition_hash(tokenizer := load_tokenizer(folder)) != manifest.tokenizer_sha256:
+        raise UserError(f"{folder / DEFINITION} is not the tokenizer that made these tokens. Prepare the folder again.")
+    stream.name, stream.digest, stream.tokenizer = str(folder), manifest.sha256, tokenizer
     stream.document_ends = ends.astype(np.int64, copy=False)
     return stream
