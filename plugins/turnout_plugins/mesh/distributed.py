@@ -23,6 +23,7 @@ from turnout.api import (
 )
 from turnout_plugins.mesh.axes import Axes, portion
 from turnout_plugins.mesh.context import ContextParallelAttention
+from turnout_plugins.mesh.direct import transfer
 from turnout_plugins.mesh.exchange import AllGather, Ring
 from turnout_plugins.mesh.features import SplitFeatures, WholeFeatures
 from turnout_plugins.mesh.groups import Meshes
@@ -94,15 +95,8 @@ class DistributedModel(ShardedModel):
         held = {name: parameter for name, parameter in model.named_parameters() if not parameter.is_meta}
         self._parameters = list(held.values())
         self.weights = [self._weight(name, whole[name], parameter) for name, parameter in held.items()]
-
-        # FSDP sums over the ranks with other samples or chunks. These are the sums that are left: over the ranks
-        # with other rows of the stream, and over the two ends of a pipeline, which each hold a tied table.
-        self._sums: list[tuple[dist.ProcessGroup, list[int]]] = []
-        if axes.tp > 1:
-            uncut = [index for index, name in enumerate(held) if whole[name] not in features.cuts]
-            self._sums.append((meshes["tp"].get_group(), uncut))
-        if axes.pp > 1 and model.shape.tie_embeddings:
-            self._sums.append((meshes.pipeline_ends(), [index for index, name in enumerate(held) if name == _TIED]))
+        self._uncut = [n for n, name in enumerate(held) if axes.tp > 1 and whole[name] not in features.cuts]
+        self._tied = [n for n, name in enumerate(held) if axes.pp > 1 and model.shape.tie_embeddings and name == _TIED]
 
         self._schedule: Callable[[Pass], None] = partial(run_in_turn, self._stages[0])
         if axes.pp > 1:
@@ -113,8 +107,11 @@ class DistributedModel(ShardedModel):
         for weight, parameter in zip(self.weights, self._parameters, strict=True):
             grads.append(torch.zeros_like(weight.values) if parameter.grad is None else _local(parameter.grad))
             parameter.grad = None
-        for group, indices in self._sums:
-            _sum_in_place([grads[index] for index in indices], group, self._features.model.precision.reduction)
+        # FSDP has summed over the ranks with other samples or chunks. Two sums are left.
+        if self._uncut:
+            self._sum_over_rows([grads[n] for n in self._uncut])
+        for n in self._tied:
+            self._sum_over_pipeline_ends(grads[n])
         return loss, grads
 
     @torch.no_grad()
@@ -132,6 +129,22 @@ class DistributedModel(ShardedModel):
         self._schedule(work)
         return work.loss
 
+    def _sum_over_rows(self, grads: Sequence[Tensor]) -> None:
+        """Each tensor-parallel rank has applied the uncut parameters to its own rows of the stream."""
+        flat = torch.cat([grad.flatten() for grad in grads]).to(self._features.model.precision.reduction)
+        dist.all_reduce(flat, group=self._mesh.meshes["tp"].get_group())
+        for grad, total in zip(grads, flat.split([grad.numel() for grad in grads]), strict=True):
+            grad.copy_(total.view_as(grad))
+
+    def _sum_over_pipeline_ends(self, grad: Tensor) -> None:
+        """Both add the same two numbers, so their copies of a tied table stay equal to the bit."""
+        group = self._mesh.meshes["pp"].get_group()
+        own, peer = grad.to(self._features.model.precision.reduction), group.size() - 1 - group.rank()
+        if own.numel():
+            other = torch.empty_like(own)
+            transfer({peer: own}, {peer: other}, group)()
+            torch.add(own, other, out=grad)
+
     def _weight(self, name: str, whole: nn.Parameter, sharded: nn.Parameter) -> SpreadWeight:
         meshes = self._mesh.meshes
         features = self._features.cuts.get(whole) or Copies(meshes["tp"])
@@ -146,11 +159,3 @@ class DistributedModel(ShardedModel):
 def _local(sharded: Tensor) -> Tensor:
     with torch.no_grad():
         return cast(DTensor, sharded).to_local().detach()
-
-
-def _sum_in_place(grads: list[Tensor], group: dist.ProcessGroup, dtype: torch.dtype) -> None:
-    if sizes := [grad.numel() for grad in grads]:
-        flat = torch.cat([grad.flatten() for grad in grads]).to(dtype)
-        dist.all_reduce(flat, group=group)
-        for grad, total in zip(grads, flat.split(sizes), strict=True):
-            grad.copy_(total.view_as(grad))

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from turnout.api import widen
+from turnout_plugins.mesh.direct import transfer
 
 
 class Exchange(ABC):
@@ -63,17 +64,10 @@ class Ring(Exchange):
     def _pass_on(self, sent: Tensor) -> Callable[[], Tensor]:
         """Start sending to the next rank. The result waits for what the previous rank sends."""
         received = torch.empty_like(sent)
-        # One batch, since NCCL would deadlock if every rank sent first.
-        transfers = dist.batch_isend_irecv(
-            [
-                dist.P2POp(dist.isend, sent, group=self.group, group_peer=(self.rank + 1) % self.size),
-                dist.P2POp(dist.irecv, received, group=self.group, group_peer=(self.rank - 1) % self.size),
-            ]
-        )
+        wait = transfer({(self.rank + 1) % self.size: sent}, {(self.rank - 1) % self.size: received}, self.group)
 
-        def wait() -> Tensor:
-            for transfer in transfers:
-                transfer.wait()
+        def arrival() -> Tensor:
+            wait()
             return received
 
-        return wait
+        return arrival
