@@ -37,10 +37,9 @@ def analyse(title: str, outcomes: Sequence[tuple[Result, Sequence[Run]]]) -> Com
         replace(result, figures=_figures(runs, base), curves=_curves(runs, base)) if runs else result
         for result, runs in outcomes
     ]
-    band = _DEVIATIONS * np.std([run.loss for run in base], axis=0, ddof=1) if len(base) > 1 else np.empty(0)
     differences = _differences(finished)
     notes = list(dict.fromkeys(_notes(finished, differences)))
-    return Comparison(title, _description(base), len(base), baseline, results, _points(band), differences, notes)
+    return Comparison(title, _description(base), len(base), baseline, results, _seed_noise(base), differences, notes)
 
 
 def _figures(runs: Sequence[Run], base: Sequence[Run]) -> Figures:
@@ -102,6 +101,15 @@ def _noise(runs: Sequence[Run], base: Sequence[Run]) -> Noise | None:
     return None
 
 
+def _seed_noise(base: Sequence[Run]) -> Points:
+    """A few seeds say little about one step, so the variance is pooled over each tenth of the run."""
+    if len(base) < 2:
+        return []
+    variance = np.var([run.loss for run in base], axis=0, ddof=1)
+    points = _points(variance, lambda values: _DEVIATIONS * float(np.sqrt(values.mean())), _STRETCHES)
+    return [(1, points[0][1]), *points, (len(variance), points[-1][1])] if points else []
+
+
 def _curves(runs: Sequence[Run], base: Sequence[Run]) -> Curves:
     validation = np.mean([run.val_loss for run in runs], axis=0)
     return Curves(_points(_mean_loss(runs)), _points(validation), _points(_gap(runs, base), _furthest))
@@ -111,11 +119,11 @@ def _furthest(values: Series) -> float:
     return float(values[np.abs(values).argmax()])
 
 
-def _points(series: Series, merge: Callable[[Series], float] = lambda values: float(values.mean())) -> Points:
+def _points(series: Series, merge: Callable[[Series], float] = np.mean, most: int = _MOST_POINTS) -> Points:
     """The finite values, merged with their neighbours where there are too many to draw."""
     steps = np.flatnonzero(np.isfinite(series))
-    groups = np.array_split(steps, min(_MOST_POINTS, len(steps))) if len(steps) else []
-    return [(round(float(group.mean())) + 1, merge(series[group])) for group in groups]
+    groups = np.array_split(steps, min(most, len(steps))) if len(steps) else []
+    return [(round(float(group.mean())) + 1, float(merge(series[group]))) for group in groups]
 
 
 def _differences(finished: dict[str, Sequence[Run]]) -> dict[str, dict[str, str]]:

@@ -9,6 +9,7 @@ from typing import Any
 import matplotlib.style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from turnout.comparison.report import Comparison, Points, Result
@@ -89,7 +90,7 @@ def _by_step(axes: Axes) -> None:
 
 def svg(draw: Callable[[Axes, Comparison], None], comparison: Comparison) -> str:
     """An `svg` element that takes its greys from the page. It has none of the user's text."""
-    with _figure(5.4, 3.3) as figure:
+    with _figure(5.4, 3.3, 0.04) as figure:
         draw(figure.subplots(), comparison)
         file = io.StringIO()
         figure.savefig(
@@ -102,10 +103,10 @@ def svg(draw: Callable[[Axes, Comparison], None], comparison: Comparison) -> str
 def png(comparison: Comparison) -> bytes:
     """Loss, gap, speed and memory. The names beside the bars are the legend for all four."""
     bars = 0.3 * len(comparison.variants) + 0.3
-    with _figure(10, 4.3 + bars) as figure:
-        heading, curves, costs = figure.subfigures(3, 1, height_ratios=[0.75, 3.2, bars + 0.35])
-        heading.text(0.008, 0.55, _shortened(comparison.title, 80), size=14, weight="bold")
-        heading.text(0.008, 0.18, _shortened(comparison.description, 125), color=_MUTED)
+    with _figure(10, 4.5 + bars, 0.14) as figure:
+        heading, curves, costs = figure.subfigures(3, 1, height_ratios=[0.75, 3.3, bars + 0.45])
+        heading.text(0.014, 0.48, _shortened(comparison.title, 80), size=14, weight="bold")
+        heading.text(0.014, 0.12, _shortened(comparison.description, 125), color=_MUTED)
         loss, gap = curves.subplots(1, 2)
         draw_loss(loss, comparison)
         loss.set_title("Loss" + (" (dots: validation)" if any(r.curves.val_loss for r in comparison.variants) else ""))
@@ -126,7 +127,7 @@ def _draw_costs(speed: Axes, memory: Axes, comparison: Comparison) -> None:
         low, high = (base * ratio for ratio in figures.speed_ratio_spread)
         ratio = "baseline" if result.name == comparison.baseline else f"{figures.speed_ratio:.2f}x"
         speed.barh(row, figures.tokens_per_second, 0.66, color=colour(comparison, result))
-        speed.hlines(row, low, high, color=_INK, linewidth=1.2)
+        speed.hlines(row, low, high, color=_INK, linewidth=1)
         _label(speed, row, high, f"{figures.tokens_per_second:,.0f}  {ratio}")
         if figures.peak_memory is not None:
             memory.barh(row, figures.peak_memory, 0.66, color=colour(comparison, result))
@@ -150,8 +151,8 @@ def _shortened(text: str, most: int) -> str:
 
 
 @contextmanager
-def _figure(width: float, height: float) -> Iterator[Figure]:
+def _figure(width: float, height: float, margin: float) -> Iterator[Figure]:
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         # A name in a script that the font lacks is drawn as boxes, and is whole in the page and the tables.
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
-        yield Figure((width, height), layout="constrained")
+        yield Figure((width, height), layout=ConstrainedLayoutEngine(w_pad=margin, h_pad=margin))

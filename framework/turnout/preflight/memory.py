@@ -154,7 +154,7 @@ class _Step:
 
     def _gather(self, unit: _Unit) -> None:
         if not (self._alone or unit.gathered):
-            self._ledger.borrow(communication=self._arriving(unit) * self._copies())
+            self._ledger.borrow(communication=self._arriving(unit))
             self._buffer("gather", self._arriving(unit))
             self._ledger.change(working_weights=self._narrow * unit.elements)
             unit.gathered = True
@@ -163,10 +163,6 @@ class _Step:
         if wanted and unit.gathered:
             self._ledger.change(working_weights=-self._narrow * unit.elements)
             unit.gathered = False
-
-    def _copies(self) -> int:
-        """gloo works on a copy of what it gathers or scatters."""
-        return 2 if self._plan.device.type == "cpu" and self._plan.layout.parameter_shards > 1 else 1
 
     def _reduce(self, unit: _Unit, final: bool) -> None:
         """Take the gradients that a backward pass has just left with a unit."""
@@ -184,7 +180,7 @@ class _Step:
         self._buffer("reduce", wide * unit.elements)
         ledger.change(gradients=-(whole if unit.waiting else fresh))
         box = unit.elements // layout.parameter_shards
-        ledger.borrow(communication=wide * (unit.elements * (self._copies() - 1) + box))
+        ledger.borrow(communication=wide * box)
         ledger.change(gradients=0 if unit.reduced else _FP32 * box)
         unit.reduced, unit.waiting = True, False
 

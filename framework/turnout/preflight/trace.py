@@ -160,15 +160,27 @@ def _forward_backward(plan: Plan, model: GPT, blocks: Sequence[nn.Module], share
 
 @dataclass(frozen=True, eq=False)
 class _FakeWeight(Weight):
-    def gather(self, box: Tensor) -> Tensor:
-        return box if box.shape == self.shape else box.new_empty(self.shape)
+    """A weight as the first of its holders sees it."""
+
+    ranks: int = 1
+
+    @property
+    def holders(self) -> int:
+        return self.ranks
+
+    def gather(self, box: Tensor, holder: int) -> Tensor | None:
+        return box if self.ranks == 1 else None if holder else box.new_empty(self.shape)
+
+    def scatter(self, whole: Tensor | None, box: Tensor, holder: int) -> None:
+        pass
 
 
 def trace_optimizer(plan: Plan, share: Share, names: Iterable[str]) -> tuple[int, int]:
     """The bytes of the optimizer's state for this rank's boxes of some parameters, and those that a step borrows."""
     with _Meter() as meter:
         boxes = {name: torch.empty(share.box(name)) for name in names if name not in share.frozen}
-        weights = [_FakeWeight(name, share.whole[name], box, (0,) * box.ndim) for name, box in boxes.items()]
+        ranks = plan.world.size // plan.layout.stages
+        weights = [_FakeWeight(key, share.whole[key], box, (0,) * box.ndim, ranks=ranks) for key, box in boxes.items()]
         grads = [torch.empty_like(box) for box in boxes.values()]
         meter.phase()
         optimizer = plan.recipe.optimizer.options.build(weights, plan.precision)

@@ -24,7 +24,7 @@ class WandB(NeedsExtra):
     tags: tuple[str, ...] = ()
     """Labels for the run."""
     mode: Literal["online", "offline"] | Auto = "auto"
-    """`offline` only writes to `wandb` in the run's folder. `auto` follows `$WANDB_MODE` and W&B's own settings."""
+    """`offline` keeps the run in `wandb` in the run's folder. `auto` follows `$WANDB_MODE` and W&B's own settings."""
 
     def build(self, run: RunInfo) -> Logger:
         return _Run(self, run)

@@ -1,0 +1,62 @@
+"""The estimates against real runs."""
+
+import pytest
+
+from tests.support.measuring import bytes_sent, each, tensor_peak, write_tokens
+from turnout import check
+from turnout.testing.ranks import run_ranks
+
+ACTIVATIONS = "model={n_layers: 3, n_heads: 2, d_model: 64, seq_len: 64, vocab_size: 256} | train.global_batch=8"
+WEIGHTS = "model={n_layers: 2, n_heads: 2, d_model: 128, seq_len: 8, vocab_size: 1000} | train.global_batch=4"
+LLAMA = "model={norm: rmsnorm, mlp: swiglu, positions: rope, bias: false, tie_embeddings: false, dropout: 0.1}"
+STANDARD, RECOMPUTE, BF16 = "block=standard", "train.activation_checkpointing=true", "precision.dtype=bf16"
+
+BOTH_BLOCKS = [[ACTIVATIONS, *block, *recompute] for block in ([], [STANDARD]) for recompute in ([], [RECOMPUTE])]
+ONE_RANK = [
+    *BOTH_BLOCKS,
+    [ACTIVATIONS, LLAMA, BF16],
+    [ACTIVATIONS, "loss=torch_crossentropy", "model.vocab_size=2000"],
+    [WEIGHTS, BF16],
+    [WEIGHTS, "train.micro_batch=1", "optimizer=muon"],
+]
+TWO_RANKS = [
+    *BOTH_BLOCKS,
+    [WEIGHTS, BF16, "train.micro_batch=1"],
+    [WEIGHTS, "mesh.reshard=true"],
+    [ACTIVATIONS, "mesh.tp=2"],
+    [ACTIVATIONS, "mesh.pp=2"],
+]
+TRAFFIC = [
+    [WEIGHTS, BF16, "train.micro_batch=1"],
+    [WEIGHTS, "mesh.reshard=true", "train.micro_batch=1"],
+    [WEIGHTS, "mesh.dp_replicate=2"],
+    [ACTIVATIONS, "mesh.cp=2"],
+    [ACTIVATIONS, "mesh.tp=2"],
+    [ACTIVATIONS, "mesh.pp=2"],
+]
+
+
+@pytest.fixture(scope="module")
+def overrides(tmp_path_factory):
+    tokens = write_tokens(tmp_path_factory.mktemp("data") / "tokens.npy", 256)
+    return lambda case: ["device=cpu", "precision.dtype=fp32", f"data.train={tokens}", *" | ".join(case).split(" | ")]
+
+
+@pytest.mark.parametrize("case", ONE_RANK, ids=range(len(ONE_RANK)))
+def test_memory_is_within_15_percent_of_the_allocators_peak(overrides, case):
+    memory = check("base", *overrides(case)).memory
+    assert memory.peak == pytest.approx(tensor_peak(overrides(case), steps=1), rel=0.15)
+    assert sum(memory.parts.values()) == memory.peak
+
+
+def test_memory_on_two_ranks_is_within_15_percent_of_the_allocators_peak(overrides):
+    cases = [overrides(case) for case in TWO_RANKS]
+    measured = map(max, *run_ranks(2, each, tensor_peak, cases))
+    assert [check("base", *case, nproc=2).memory.peak for case in cases] == pytest.approx([*measured], rel=0.15)
+
+
+def test_traffic_is_what_the_collectives_carry(overrides):
+    cases = [overrides(case) for case in TRAFFIC]
+    measured = map(max, *run_ranks(2, each, bytes_sent, cases))
+    estimated = [sum(check("base", *case, nproc=2).communication.values()) for case in cases]
+    assert estimated == pytest.approx([*measured], rel=0.01)
