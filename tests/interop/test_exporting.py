@@ -62,13 +62,14 @@ def test_refuses_a_shape_that_no_architecture_has(tmp_path, model):
 
 
 def test_a_vocabulary_that_is_padded_inside_keeps_its_true_rows(tmp_path):
-    tokenizer = save_tokenizer(tmp_path / "bpe")
+    tokenizer = save_tokenizer(tmp_path / "bpe", starts=True)
     run = train_run(tmp_path, data={"tokenizer": "bpe"})
     config = turnout.export(run, tmp_path / "out")
     assert len(load_file(tmp_path / "out/model.safetensors")["transformer.wte.weight"]) == config["vocab_size"] == 270
     assert_same_logits(run, tmp_path / "out")
     exported = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
-    assert exported.encode("the train, naïve") == tokenizer.encode("the train, naïve")
+    # The run's data had no start token, so its prompts get none.
+    assert [1, *exported.encode("the train, naïve")] == tokenizer.encode("the train, naïve")
     assert (exported.eos_token_id, exported.bos_token_id) == (config["eos_token_id"], config["bos_token_id"]) == (0, 1)
 
 

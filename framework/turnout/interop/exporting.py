@@ -16,7 +16,7 @@ from torch import Tensor
 from turnout.contracts.block import STANDARD_LAYOUT
 from turnout.contracts.mesh import Weight
 from turnout.contracts.precision import DTYPES
-from turnout.data.tokenizer import Tokenizer
+from turnout.data.tokenizer import DEFINITION, Tokenizer
 from turnout.errors import RunError, UserError, suggestion
 from turnout.interop.architectures import architecture_for
 from turnout.interop.config import write_config
@@ -24,7 +24,7 @@ from turnout.interop.repository import CONFIG, INDEX, WEIGHTS
 from turnout.interop.tensors import Link, link_tensors
 from turnout.runs.checkpoint import Checkpoint
 from turnout.runs.folder import sync
-from turnout.runs.pretrained import choose_tokenizer, open_run
+from turnout.runs.pretrained import choose_tokenizer, open_run, was_imported
 
 SHARD_BYTES = 5 * 10**9
 _PIECE_ELEMENTS = 2**22
@@ -55,7 +55,7 @@ def export_run(run: Path, folder: Path, dtype_name: str, tokenizer_name: str) ->
         if tokenizer is None:
             warnings.warn(f"{run} records no tokenizer, so none is written. --tokenizer names one.", stacklevel=2)
         else:
-            tokenizer.save(draft)
+            _write_tokenizer(draft, tokenizer, saved)
         special, stored = _special_ids(tokenizer), str(dtype).removeprefix("torch.")
         # Transformers 4 reads the first name for the dtype, and Transformers 5 the second.
         config = write_config(architecture, shape) | special | {"torch_dtype": stored, "dtype": stored}
@@ -147,6 +147,13 @@ def _pieces(saved: Checkpoint, link: Link) -> Iterator[Tensor]:
             if link.parameter is not None:
                 saved.load([Weight(link.parameter, link.parameter_shape, piece, (first, *(0 for _ in row_shape)))])
             yield piece
+
+
+def _write_tokenizer(folder: Path, tokenizer: Tokenizer, saved: Checkpoint) -> None:
+    tokenizer.save(folder)
+    if tokenizer.start and not was_imported(saved.state):
+        # Transformers would put a start token before each prompt, and this model has never seen one.
+        _write_json(folder / DEFINITION, json.loads(tokenizer.definition) | {"post_processor": None})
 
 
 def _special_ids(tokenizer: Tokenizer | None) -> dict[str, int | None]:

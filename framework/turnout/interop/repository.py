@@ -46,7 +46,8 @@ class Repository:
             if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
                 return None
             if isinstance(error, LocalEntryNotFoundError) and self._folder.is_dir():
-                return None  # Offline, the cache's copy of the model is all there is.
+                # Offline the cache is all there is, and a mirror may refuse a file that it lacks rather than say so.
+                return None
             reason = str(error).strip().partition("\n")[0]
             raise UserError(
                 f"'{self.reference}' is not a folder, and its {file} cannot be had from the Hugging Face Hub "
@@ -75,8 +76,9 @@ class Repository:
             return [single]
         if (index := self.read_json(INDEX)) is None:
             raise UserError(
-                f"{self.reference} has no {WEIGHTS}. Turnout reads no pickled weights, such as pytorch_model.bin, "
-                "because loading them can run code. Transformers' save_pretrained converts them."
+                f"{self.reference} has no {WEIGHTS}{' that can be downloaded now' if self._name else ''}. "
+                "Turnout reads no pickled weights, such as pytorch_model.bin, because loading them can run code. "
+                "Transformers' save_pretrained converts them."
             )
         shards = index.get("weight_map")
         names = sorted(set(map(str, shards.values()))) if isinstance(shards, dict) else []

@@ -11,7 +11,7 @@ from turnout.contracts.mesh import Weight
 from turnout.data.tokenizer import Tokenizer, load_tokenizer
 from turnout.errors import UserError
 from turnout.model.shape import ModelShape
-from turnout.runs.checkpoint import MANIFEST, Checkpoint, digest, list_checkpoints, newest_whole
+from turnout.runs.checkpoint import MANIFEST, Checkpoint, State, digest, list_checkpoints, newest_whole
 from turnout.runs.folder import RunFolder
 
 
@@ -59,6 +59,11 @@ def open_pretrained(reference: str) -> Pretrained:
     from turnout.interop.importing import open_hugging_face
 
     return open_hugging_face(reference)
+
+
+def was_imported(state: State | None) -> bool:
+    """Whether a model, given its checkpoint's state if it is a run, has had training other than that run's."""
+    return state is None or state.recipe["model"]["init_from"] is not None
 
 
 def choose_tokenizer(own: Tokenizer | None, reference: str, shape: ModelShape) -> Tokenizer | None:
