@@ -1,9 +1,8 @@
 # A small byte-level model on text from Python's standard library. It needs no download and no GPU.
-model: {n_layers: 4, n_heads: 4, d_model: 128, seq_len: 64, norm: rmsnorm, mlp: swiglu, d_mlp: 384, positions: rope, bias: false}
+extends: shakespeare
+model: {n_layers: 3, n_heads: 3, d_model: 96, d_mlp: 256}
 data:
   train: {source: stdlib}
   val_fraction: 0.02
-optimizer: {name: muon, lr: 6e-3}
-schedule: {name: wsd, warmup_steps: 10, decay_fraction: 0.6}
-train: {steps: 200, global_batch: 16}
+train: {steps: 300, global_batch: 24}
 eval: {every: 50}

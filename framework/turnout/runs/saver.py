@@ -41,7 +41,7 @@ class Saver:
         # A straggler from a launch that was killed must not write into this one's checkpoint.
         self._launch = on_first_rank(lambda: os.urandom(4).hex())
         self._thread = ThreadPoolExecutor(1, "checkpoint")
-        self._writing: Future[None] | None = None
+        self._save: Future[None] | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -59,17 +59,16 @@ class Saver:
             for box in boxes
             if box.owned and box.values.numel()
         ]
-        self._writing = self._thread.submit(self._write, state, staged)
+        self._save = self._thread.submit(self._write, state, staged)
 
     def wait(self) -> None:
         """Return when the save in progress is on disk, or raise its error."""
-        if self._writing is not None:
-            self._writing.result()
+        if self._save is not None:
+            self._save.result()
 
-    def check(self) -> None:
-        """Raise the error of a save that has failed, so that a run does not go on unprotected."""
-        if self._writing is not None and self._writing.done():
-            self.wait()
+    @property
+    def writing(self) -> bool:
+        return self._save is not None and not self._save.done()
 
     def _write(self, state: State, boxes: list[Weight]) -> None:
         final = self._folder.checkpoints / checkpoint_name(state.step)

@@ -71,7 +71,9 @@ def _train(job: Job, steps: range, folder: RunFolder, run_id: str, reporter: Rep
     ):
 
         def record(metrics: Metrics) -> None:
-            saver.check()
+            if not saver.writing:
+                # Raises if the last save failed, so that the run does not go on unprotected.
+                saver.wait()
             journal.record(metrics)
 
         def save(step: int) -> None:
