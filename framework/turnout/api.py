@@ -4,7 +4,7 @@ This module imports torch, so a plugin's hooks should need only `turnout.hookimp
 """
 
 from turnout.contracts.attention import Attention, AttentionBackend, unpack
-from turnout.contracts.block import STANDARD_LAYOUT, BlockBuilder, Split
+from turnout.contracts.block import STANDARD_LAYOUT, BlockBuilder, Recorder, Split
 from turnout.contracts.logger import Logger, LoggerBuilder, RunInfo
 from turnout.contracts.loss import Head, Loss, LossBuilder
 from turnout.contracts.mesh import Layout, Mesh, MeshBuilder, Objective, ShardedModel, Weight
@@ -97,6 +97,7 @@ __all__ = [
     "Precision",
     "PrecisionPolicy",
     "RecipePath",
+    "Recorder",
     "RunError",
     "RunInfo",
     "Sampling",

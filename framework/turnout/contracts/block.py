@@ -19,6 +19,12 @@ from turnout.plugins.options import Options
 STANDARD_LAYOUT = "standard"
 """The parameter names and meaning of the built-in blocks, which import and export understand."""
 
+Recorder = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
+"""Runs a step without autograd, and gives a faster function that repeats its operations on the same memory.
+
+As with a CUDA graph, the tensors' values may change between repeats, and whatever the host decided may not.
+"""
+
 
 @dataclass(frozen=True)
 class Split:
@@ -87,3 +93,7 @@ class BlockBuilder(Options):
     def linear(self) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
         """The product, like `F.linear`, with which generation computes logits."""
         return F.linear
+
+    def recorder(self) -> Recorder | None:
+        """How generation on a CPU replays a token, if it can. It is asked only under `STANDARD_LAYOUT`."""
+        return None

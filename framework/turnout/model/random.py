@@ -24,7 +24,8 @@ def _mix(x: Bits) -> Bits:
 
 def fold(key: Bits | int, counter: Bits | int) -> Bits:
     """A new key from a key and the low 32 bits of a counter. Arrays broadcast."""
-    return _mix(cast(Bits, key) ^ _mix((cast(Bits, counter) + 0x9E3779B9) & _MASK))
+    # The same bits as adding 0x9E3779B9, which a compiled GPU graph could not hold in its 32-bit indices.
+    return _mix(cast(Bits, key) ^ _mix((cast(Bits, counter) - 0x61C88647) & _MASK))
 
 
 def named_key(seed: int, name: str) -> int:

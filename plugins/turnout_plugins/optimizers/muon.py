@@ -58,18 +58,20 @@ class MuonWithAdamW(Optimizer):
         self.state |= self._adamw.state
 
     def step(self, grads: Sequence[Tensor], lr: float, divisor: Tensor, skip: Tensor) -> None:
-        if skip:
-            return
-        options = self._options
+        # A skipped step is one of size zero, since a branch would make the host wait for a GPU.
+        options, taken = self._options, (~skip).float()
+        # Dividing by infinity leaves zeros and NaNs, however large the gradient was.
+        divisor = divisor.masked_fill(skip, torch.inf)
+        pull, decay = taken * (1 - options.momentum), 1 - taken * (lr * options.weight_decay)
         self._adamw.step([grads[n] for n in self._others], lr, divisor, skip)
         for stack in self._stacks:
-            weights, boxes = [self._weights[n] for n in stack], [grads[n].div_(divisor) for n in stack]
+            weights, boxes = [self._weights[n] for n in stack], [grads[n].div_(divisor).nan_to_num_() for n in stack]
             for weight, box in zip(weights, boxes, strict=True):
-                box.lerp_(self.state[weight.name]["momentum"].lerp_(box, 1 - options.momentum), options.momentum)
+                box.lerp_(self.state[weight.name]["momentum"].lerp_(box, pull), options.momentum)
             self._orthogonalize(weights, boxes)
             size = lr * _ADAMW_RMS * max(weights[0].shape) ** 0.5
             for weight, update in zip(weights, boxes, strict=True):
-                weight.values.mul_(1 - lr * options.weight_decay).sub_(update, alpha=size)
+                weight.values.mul_(decay).addcmul_(update, taken, value=-size)
 
     def _orthogonalize(self, weights: Sequence[Weight], boxes: Sequence[Tensor]) -> None:
         """Overwrite boxes of matrices of one shape. The matrices are dealt to their holders in turn."""
