@@ -126,7 +126,8 @@ def test_stages_that_the_schedule_cannot_run_are_refused(options):
 
 def test_only_a_large_model_is_resharded_unless_the_recipe_says():
     large = small_shape(n_layers=24, n_heads=16, d_model=1024)
-    assert layout(World(1, 2)).keeps_gathered
+    assert layout(World(1, 2)).keeps_gathered and layout(World(1, 2)).gathers_at_once
+    assert not layout(World(1, 2), small_shape(d_model=512)).gathers_at_once
     assert not layout(World(1, 2), reshard=True).keeps_gathered
     assert not layout(World(1, 2), large).keeps_gathered
     assert layout(World(1, 2), large, reshard=False).keeps_gathered

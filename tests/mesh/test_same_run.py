@@ -39,7 +39,8 @@ LAYOUTS = {
 def variants(mesh):
     """Two cases that differ in everything. No axis divides the lengths, the vocabulary or the layers."""
     layers = 5 if "pp_schedule" in mesh else 4 if mesh.get("pp") == 3 else 3 if "pp" in mesh else 2
-    yield "gpt2", Case(mesh, {"n_layers": layers, "seq_len": 17}, real_labels=(0, 1, 7))
+    # With `reshard: auto` a model this small is a single unit, which the cases further down cover.
+    yield "gpt2", Case(mesh | {"reshard": False}, {"n_layers": layers, "seq_len": 17}, real_labels=(0, 1, 7))
     llama = GQA | {"n_layers": layers, "seq_len": 25}
     yield "llama", Case(mesh | {"reshard": True}, llama, micro_batch=2, documents=True, recompute=True, **FAST)
 
@@ -52,7 +53,7 @@ IRREGULAR = {"block": IrregularBuilder(), "micro_batch": 2}
 CASES[2] |= {
     "shard 2, uneven micro-batches": Case(samples=14, micro_batch=3, **FAST),
     "shard 2, one rank without labels": Case(samples=6, real_labels=(0, 0, 0, 0, 1, 7)),
-    "shard 2, irregular block": Case(**IRREGULAR),
+    "shard 2, irregular block": Case({"reshard": False}, **IRREGULAR),
     "ring 2, irregular block": Case({"cp": 2, **RING, "reshard": True}, **IRREGULAR),
     "cp 2, one token": Case({"cp": 2}, {"seq_len": 1}, **FAST),
     "tp 2, fused loss, tied": Case({"tp": 2}, {"mlp": "gelu_tanh"}, **FAST),

@@ -42,6 +42,8 @@ class Layout:
     """How many runs of consecutive layers each of those ranks has."""
     keeps_gathered: bool = True
     """Whether all of a rank's layers stay gathered through a step, with whole gradients, or only those in use."""
+    gathers_at_once: bool = False
+    """Whether they are gathered, and their gradients reduced, all together rather than layer by layer."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -24,6 +24,8 @@ from turnout_plugins.mesh.axes import Axes, nearest_first, obstacle
 
 _MOST_KEPT = 200_000_000
 """The most weights that `reshard: auto` keeps gathered. In 16 bits, with fp32 gradients, they take 1.2 GB."""
+_MOST_AT_ONCE = 4_000_000
+"""Up to here it also makes one FSDP unit of them, since a unit's fixed cost outweighs what overlap could gain."""
 
 
 class FSDP(MeshBuilder):
@@ -78,6 +80,7 @@ class FSDP(MeshBuilder):
             stages=axes.pp,
             stages_per_rank=self.stages_per_rank if axes.pp > 1 else 1,
             keeps_gathered=not reshard,
+            gathers_at_once=self.reshard == "auto" and weights <= _MOST_AT_ONCE,
         )
 
     def build(self, layout: Layout, device: Device, precision: Precision) -> Mesh:

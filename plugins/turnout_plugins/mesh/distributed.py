@@ -89,7 +89,7 @@ class DistributedModel(ShardedModel):
         model, meshes, axes = features.model, mesh.meshes, mesh.axes
         whole = dict(model.named_parameters())
         self._stages = [
-            Stage(Layers(features, layers), meshes.for_fsdp(), mesh.device, keep_gathered=mesh.layout.keeps_gathered)
+            Stage(Layers(features, layers), meshes.for_fsdp(), mesh.device, mesh.layout)
             for layers in mesh.own_layers(model.shape.n_layers)
         ]
         held = {name: parameter for name, parameter in model.named_parameters() if not parameter.is_meta}

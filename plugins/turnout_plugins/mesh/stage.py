@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
-from turnout.api import Batch, Context, Objective
+from turnout.api import Batch, Context, Layout, Objective
 from turnout_plugins.mesh.direct import DirectAllGather, DirectReduceScatter
 from turnout_plugins.mesh.features import WholeFeatures
 
@@ -26,8 +26,8 @@ class Pass:
     """This rank's share of the loss sum, which the last stage adds to."""
 
 
-class _Unit(nn.Module):
-    """A block as FSDP sees it. FSDP's hooks sit here, outside what is compiled or recomputed."""
+class _Block(nn.Module):
+    """A block as FSDP sees it. Any hooks of FSDP's sit here, outside what is compiled or recomputed."""
 
     def __init__(self, block: nn.Module) -> None:
         super().__init__()
@@ -57,12 +57,12 @@ class Layers(nn.Module):
         ends += [model.norm, model.output or model.tokens] if self.last else []
         # Held here so that FSDP finds their parameters. The model's own methods call them.
         self.ends = nn.ModuleList(dict.fromkeys(filter(None, ends)))
-        self.units = nn.ModuleList(_Unit(model.blocks[str(layer)]) for layer in layers)
+        self.blocks = nn.ModuleList(_Block(model.blocks[str(layer)]) for layer in layers)
 
     def forward(self, x: Tensor | None, batch: Batch, grad: Tensor | None) -> Tensor:
         """From the residual stream, or None at the start, to the residual stream, or the loss sum at the end."""
         model, context = self.features.model, self.features.context(batch)
-        x = model.transform(model.embed(batch.tokens, context) if x is None else x, context, self.units)
+        x = model.transform(model.embed(batch.tokens, context) if x is None else x, context, self.blocks)
         return self.features.score(x, batch.labels, grad) if self.last else x
 
 
@@ -72,24 +72,26 @@ class Stage(nn.Module):
     It is not itself an FSDP module, or the pipeline schedules would take that decision, and always gather everything.
     """
 
-    def __init__(self, layers: Layers, mesh: DeviceMesh, device: torch.device, *, keep_gathered: bool) -> None:
+    def __init__(self, layers: Layers, mesh: DeviceMesh, device: torch.device, layout: Layout) -> None:
         super().__init__()
         precision = layers.features.model.precision
-        self.layers, self._keep_gathered = layers, keep_gathered
+        self.layers, self._keep_gathered = layers, layout.keeps_gathered
         # Gradients that wait are added up in the reduction's dtype, and only fp32 does that without loss.
         self._may_wait = precision.reduction == torch.float32
         policy = MixedPrecisionPolicy(precision.parameter, precision.reduction, cast_forward_inputs=False)
-        for module in (*layers.units, layers):
+        self._units: list[FSDPModule] = []
+        for module in [layers] if layout.gathers_at_once else [*layers.blocks, layers]:
             # Each gets memory just before it is sharded, so no more than one is ever whole.
             layers.features.allocate(module, device)
-            reshard = not keep_gathered and module is not layers
-            sharded = fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
+            reshard = not layout.keeps_gathered and module is not layers
+            unit = fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
             # The objective is already divided by the global count of tokens. gloo has no sum with a factor.
-            sharded.set_gradient_divide_factor(1.0)
-            sharded.set_force_sum_reduction_for_comms(True)
+            unit.set_gradient_divide_factor(1.0)
+            unit.set_force_sum_reduction_for_comms(True)
             if device.type == "cpu":
-                sharded.set_custom_all_gather(cast(Any, DirectAllGather()))
-                sharded.set_custom_reduce_scatter(cast(Any, DirectReduceScatter()))
+                unit.set_custom_all_gather(cast(Any, DirectAllGather()))
+                unit.set_custom_reduce_scatter(cast(Any, DirectReduceScatter()))
+            self._units.append(unit)
 
     def forward(self, x: Tensor | None = None, *, index: Tensor, work: Pass) -> Tensor:
         """The residual stream after one of the micro-batches, or at the model's end the value to differentiate."""
@@ -108,12 +110,14 @@ class Stage(nn.Module):
 
     def release(self) -> None:
         """Drop the gathered weights, which would otherwise outlive the next update."""
-        for module in (self.layers, *self.layers.units):
-            cast(FSDPModule, module).reshard()
+        for unit in self._units:
+            unit.reshard()
 
     def _before_backward(self, *, final: bool) -> None:
-        root, reduce = cast(FSDPModule, self.layers), final or not self._may_wait
-        root.set_is_last_backward(final)
-        root.set_reshard_after_backward(final or not self._keep_gathered)
-        root.set_requires_gradient_sync(reduce or not self._keep_gathered)
-        root.set_requires_all_reduce(reduce)
+        """Gradients wait for the last micro-batch where they may. A unit that is freed must reduce its own at once."""
+        reduce, freed = final or not self._may_wait, not self._keep_gathered
+        self._units[-1].set_is_last_backward(final)
+        for unit in self._units:
+            unit.set_reshard_after_backward(final or freed, recurse=False)
+            unit.set_requires_gradient_sync(reduce or freed, recurse=False)
+            unit.set_requires_all_reduce(reduce, recurse=False)
