@@ -31,13 +31,6 @@ struct AttentionBackward {
   Heads grad, grad_query, grad_key, grad_value;
 };
 
-struct Span {
-  Index begin, end;
-
-  Index size() const { return end - begin; }
-  Span within(Span other) const { return {std::max(begin, other.begin), std::min(end, other.end)}; }
-};
-
 // The work on one key head of one sample: blocks of queries, dealt among `parts` tasks.
 template <class T>
 struct Task {
@@ -114,7 +107,7 @@ struct Task {
 
 // ---- Forward
 
-// One query's softmax so far, in base 2.
+// One query's softmax so far. `peak` is the largest score, before scaling.
 struct Softmax {
   Vec total{};
   float peak = -INFINITE;
@@ -124,16 +117,16 @@ struct Softmax {
   TURNOUT_INLINE void extend(const float* scores, Index count, float factor, T* weights, float* mixed, Index width) {
     Vec peaks = splat(-INFINITE);
     for (Index i = 0; i < count; i += LANES) peaks = larger(load(scores + i), peaks);
-    float before = std::exchange(peak, std::max(peak, largest(peaks) * factor));
+    float before = std::exchange(peak, std::max(peak, largest(peaks)));
     float shift = peak == -INFINITE ? 0 : peak;
     Vec sums = total;
     if (before != -INFINITE) {
-      Vec fade = power_of_two(splat(before - shift));
+      Vec fade = power_of_two(splat((before - shift) * factor));
       for (Index i = 0; i < width; i += LANES) store(mixed + i, load(mixed + i) * fade);
       sums *= fade;
     }
     for (Index i = 0; i < count; i += LANES) {
-      Vec weight = power_of_two(load(scores + i) * factor - shift);
+      Vec weight = power_of_two((load(scores + i) - shift) * factor);
       store(weights + i, weight);
       sums += weight;
     }
@@ -173,7 +166,7 @@ void forward(const Task<T>& t) {
     }
     for (Index row = 0; row < block.size(); ++row) {
       float total = sum(softmax[row].total), share = total == 0 ? 0 : 1 / total;
-      t.lse(member)[block.begin + row] = softmax[row].peak / LOG2_E + std::log(total);
+      t.lse(member)[block.begin + row] = softmax[row].peak * t.scale + std::log(total);
       T* out = a.out.at(t.batch, block.begin + row, t.head, member).template as<T>();
       const float* from = mixed + row * t.padded_dim;
       for_vectors(a.head_dim, [&](Index i, int lanes) TURNOUT_LAMBDA { store(out + i, load(from + i) * share, lanes); });
@@ -248,7 +241,8 @@ void backward(const Task<T>& t, const AttentionBackward& b, float* sums) {
             Vec weight[PAIR], slope[PAIR];
             UNROLLED for (Index r = 0; r < PAIR; ++r) {
               Index at = (row + r) * STRIDE + i;
-              weight[r] = power_of_two(load(scores + at) * factor - shift[top + row + r]);
+              // Rounding in the logsumexp of huge scores could otherwise make a weight infinite.
+              weight[r] = power_of_two(smaller(Vec{}, load(scores + at) * factor - shift[top + row + r]));
               slope[r] = weight[r] * (load(spread + at) - mean[top + row + r]) * scale;
               store(strip_slopes + at, slope[r]);
             }

@@ -1,5 +1,7 @@
 // Whole matrix products. Each thread takes a rectangle of the output, packs a block of the right matrix that
 // fits its L2 cache, and streams the left matrix's rows past it.
+#include <vector>
+
 #include "runtime.h"
 #include "tile.h"
 
@@ -25,80 +27,148 @@ struct Product {
 
 Index env(const char* n, Index d) { auto v = getenv(n); return v ? atol(v) : d; }
 // Processors with AVX-512 have at least 1 MiB of L2 cache, and others at least half of that.
-const Index BLOCK_WORDS = env("BW", (LANES == 16 ? 384 : 192)) * 1024 / sizeof(Word);
-const Index MOST_WORDS = env("KC", 384);
+#define BLOCK_WORDS Index(env("BW", (LANES == 16 ? 384 : 192)) * 256)
+#define MOST_WORDS env("KC", 384)
 // These bound the packed left matrix and the partial sums that a thread holds.
-const Index MOST_ROWS = env("MC", 2064), MOST_COLUMNS = env("NC", 1024);
-const Index PF = env("PF", 1), CA = env("CA", 12);
+#define MOST_ROWS env("MC", 1536)
+constexpr Index MOST_COLUMNS = 1024;
 
-// The size of the fewest equal pieces of at most `most`, in multiples of `unit`.
-Index piece(Index total, Index most, Index unit) { return round_up(divide_up(total, divide_up(total, most)), unit); }
+// A part of a product: ranges of its rows, columns and depth.
+struct Box {
+  Span rows, columns, depth;
+};
 
-TURNOUT_INLINE void prefetch(const void* data, Index bytes) {
-  for (Index at = 0; at < bytes; at += 64) __builtin_prefetch(static_cast<const char*>(data) + at, 0, 2);
+// Calls `body` on the fewest pieces of a range that are at most `most`, equal, and multiples of `unit`.
+template <class Body>
+void for_pieces(Span range, Index most, Index unit, Body body) {
+  Index size = round_up(divide_up(range.size(), divide_up(range.size(), most)), unit);
+  for (Index first = range.begin; first < range.end; first += size) body(Span{first, std::min(first + size, range.end)});
 }
 
+// One block of the right matrix, and the rows that pass it. Steps of one `group` of columns share a packed
+// left matrix and a buffer of partial sums.
+struct Step : Box {
+  Span group;
+};
+
 template <class T>
-void rectangle(const Product& p, Index top, Index rows, Index first, Index columns) {
-  static thread_local Scratch left_memory, right_memory, sum_memory, bias_memory;
-  Index most_words = piece(divide_up(p.depth, PER_WORD<T>), MOST_WORDS, LANES), step = most_words * PER_WORD<T>;
-  Index width = piece(columns, round_down(BLOCK_WORDS / most_words, PANEL), PANEL);
-  Word* packed_right = right_memory.take<Word>(most_words * width);
+std::vector<Step> plan(const Box& box, bool packs_left) {
+  Index words = divide_up(box.depth.size(), PER_WORD<T>), most_words = MOST_WORDS;
+  Index width = round_down(BLOCK_WORDS / round_up(divide_up(words, divide_up(words, most_words)), LANES), PANEL);
+  std::vector<Step> steps;
+  for_pieces(box.rows, MOST_ROWS, LEFT_PANEL, [&](Span rows) {
+    for_pieces(box.columns, packs_left ? MOST_COLUMNS : width, PANEL, [&](Span group) {
+      for_pieces(box.depth, most_words * PER_WORD<T>, LANES * PER_WORD<T>, [&](Span depth) {
+        for_pieces(group, width, PANEL, [&](Span columns) { steps.push_back({{rows, columns, depth}, group}); });
+      });
+    });
+  });
+  return steps;
+}
 
-  Target whole{p.out + (top * p.columns + first), p.columns};
-  if (p.accumulate) whole = Target::add(whole.data.as<float>(), p.columns);
-  if (p.bias) {
-    whole.start = bias_memory.take<float>(columns);
-    convert(p.bias + first, Floats::of(whole.start), columns);
-  }
-  // Sums stay in fp32 until the last block of the depth.
-  Target partial = whole;
-  if (p.out.is_bf16() && p.depth > step) partial = Target::set(sum_memory.take<float>(rows * columns), columns);
+// Adds one of `shares` equal shares of a part of a matrix to what is fetched ahead.
+template <class T>
+void fetch_share(Ahead& ahead, const Matrix& x, Span rows, Span columns, Index share, Index shares) {
+  const T* corner = x.at<T>(rows.begin, columns.begin);
+  Index stride = x.row_stride;
+  if (x.column_stride != 1) std::swap(rows, columns), stride = x.column_stride;
+  Index each = divide_up(rows.size(), shares), first = share * each;
+  ahead.add(corner + first * stride, stride * sizeof(T), std::min(each, rows.size() - first), columns.size() * sizeof(T));
+}
 
-  for (Index k = 0; k < p.depth; k += step) {
-    Index depth = std::min(step, p.depth - k), words = divide_up(depth, PER_WORD<T>);
-    Target target = k + step < p.depth ? partial : whole;
-    target.start = k ? partial.data.as<float>() : whole.start;
-    target.start_stride = k ? partial.stride : whole.start_stride;
+// Computes a box. `whole` is where the product's first element goes.
+template <class T>
+void multiply_box(const Product& p, const Box& box, const Target& whole) {
+  static thread_local Scratch left_memory, right_memory, sum_memory;
+  const bool transposed = p.left.column_stride != 1;
+  const std::vector<Step> steps = plan<T>(box, transposed);
+  const Index PF = env("PF", 7);
+  Left left{};
+  float* sums = nullptr;
+  for (const Step& step : steps) {
+    const Index rows = step.rows.size(), columns = step.columns.size(), depth = step.depth.size();
+    const Index words = divide_up(depth, PER_WORD<T>);
+    const bool new_left = step.columns.begin == step.group.begin;
+    const bool first = step.depth.begin == box.depth.begin, last = step.depth.end == box.depth.end;
 
-    const T* source = p.left.at<T>(top, k);
-    Left left{source, p.left.row_stride * Index(sizeof(T)), sizeof(Word)};
-    bool transposed = p.left.column_stride != 1;
-    if (transposed) {
-      Word* packed = left_memory.take<Word>(round_up(rows, LEFT_PANEL) * words);
-      left = {pack<T, LEFT_PANEL>(source, p.left.column_stride, depth, rows, packed).data, sizeof(Word), LEFT_PANEL * sizeof(Word)};
-    } else if (depth % PER_WORD<T>) {
-      left = copy_rows(source, p.left.row_stride, rows, depth, left_memory.take<Word>(rows * words));
-    }
-    auto strip = [&](Index row) { return transposed ? left.at(row % LEFT_PANEL, row / LEFT_PANEL * words) : left.at(row, 0); };
-
-    for (Index column = 0; column < columns; column += width) {
-      Index count = std::min(width, columns - column);
-      const T* block = p.right.at<T>(k, first + column);
-      Right right = p.right.column_stride == 1 ? pack(block, p.right.row_stride, depth, count, packed_right)
-                                               : pack_transposed(block, p.right.column_stride, depth, count, packed_right);
-      for (Index row = 0; row < rows; row += TILE_ROWS) {
-        Index height = std::min<Index>(TILE_ROWS, rows - row);
-        Index panels = divide_up(count, PANEL), share = round_up(divide_up(words * 4, panels), 64);
-        for (Index panel = 0; panel < panels; ++panel) {
-          Target to = target.at(row, column + panel * PANEL);
-          if (PF & 1 && panel * share < words * 4) {
-            for (Index r = 0; r < TILE_ROWS; ++r) {
-              const char* next = transposed ? (const char*)left.data + (row + LEFT_PANEL + r) * words * 4 : (const char*)left.at(row + TILE_ROWS + r, 0).data;
-              prefetch(next + panel * share, share);
-            }
-          }
-          if (PF & 2) {
-            for (Index r = 0; r < TILE_ROWS; ++r) {
-              Target line = to.at(r, 0);
-              prefetch(line.data.as<char>(), PANEL * line.data.element_size());
-            }
-          }
-          multiply<T>(height, std::min<Index>(PANEL, count - panel * PANEL), words, strip(row), right.at(0, panel * PANEL), to);
-        }
+    if (new_left) {
+      const T* source = p.left.at<T>(step.rows.begin, step.depth.begin);
+      left = {source, p.left.row_stride * Index(sizeof(T)), sizeof(Word)};
+      if (transposed) {
+        Word* packed = left_memory.take<Word>(round_up(rows, LEFT_PANEL) * words);
+        pack<T, LEFT_PANEL>(source, p.left.column_stride, depth, rows, packed);
+        left = {packed, sizeof(Word), LEFT_PANEL * sizeof(Word)};
+      } else if (depth % PER_WORD<T>) {
+        left = copy_rows(source, p.left.row_stride, rows, depth, left_memory.take<Word>(rows * words));
       }
     }
+    const T* source = p.right.at<T>(step.depth.begin, step.columns.begin);
+    Word* packed = right_memory.take<Word>(round_up(columns, PANEL) * words);
+    Right right = p.right.column_stride == 1 ? pack(source, p.right.row_stride, depth, columns, packed)
+                                             : pack_transposed(source, p.right.column_stride, depth, columns, packed);
+
+    // Sums stay in fp32 until the last step of the depth.
+    Target target = whole.at(step.rows.begin, step.columns.begin), partial = target;
+    if (whole.data.is_bf16() && !(first && last)) {
+      if (first && new_left) sums = sum_memory.take<float>(rows * step.group.size());
+      partial = Target::set(sums + rows * (step.columns.begin - step.group.begin), columns);
+    }
+    if (!last) target.data = partial.data, target.stride = partial.stride;
+    if (!first) target.start = partial.data.as<float>(), target.start_stride = partial.stride;
+
+    const Step* next = &step == &steps.back() ? nullptr : &step + 1;
+    const Index strips = divide_up(rows, TILE_ROWS), size = target.data.element_size();
+    for (Index strip = 0; strip < strips; ++strip) {
+      Index row = strip * TILE_ROWS, below = row + TILE_ROWS, height = std::min<Index>(TILE_ROWS, rows - below);
+      Ahead ahead;
+      if (PF & 1) {
+      if (transposed) {
+        ahead.add(static_cast<const Word*>(left.data) + (row + LEFT_PANEL) * words, 0, 1, TILE_ROWS * words * sizeof(Word));
+      } else {
+        ahead.add(left.at(below, 0).data, left.row_stride, height, words * sizeof(Word));
+      }}
+      Target soon = target.at(below, 0);
+      if (PF & 2) {
+      if (soon.start_stride && soon.start != soon.data.as<float>()) {
+        ahead.add(soon.start, soon.start_stride * sizeof(float), height, columns * sizeof(float));
+      }
+      ahead.add(soon.data.as<char>(), soon.stride * size, height, columns * size);
+      }
+      if (next && PF & 4) {
+        fetch_share<T>(ahead, p.right, next->depth, next->columns, strip, strips);
+        if (transposed && next->columns.begin == next->group.begin) {
+          fetch_share<T>(ahead, p.left, next->rows, next->depth, strip, strips);
+        }
+      }
+      Left rows_here = transposed ? left.at(row % LEFT_PANEL, row / LEFT_PANEL * words) : left.at(row, 0);
+      multiply<T>(std::min<Index>(TILE_ROWS, rows - row), columns, words, rows_here, right, target.at(row, 0), &ahead);
+    }
   }
+}
+
+// The size of each thread's box.
+struct Grid {
+  Index height, width, depth;
+};
+
+// Of the grids with a box for each thread, this takes the one whose boxes cost least, in multiplications of a word.
+// Fetching a word costs dozens of those. Most of all a left one, since a thread has its own rows in its cache.
+Grid divide(const Product& p) {
+  const Index threads = std::min(thread_count(), divide_up(std::max<Index>(p.rows, 16) * p.columns * p.depth, 1 << 18));
+  const Index per_word = p.left.data.is_bf16() ? 2 : 1;
+  const Index CA = env("CA", 32), CB = env("CB", 16), CS = env("CS", 24);
+  Grid best{};
+  double least = INFINITE;
+  for (Index layers = 1; layers <= threads; layers *= 2) {
+    for (Index down = 1; down * layers <= threads; ++down) {
+      Grid g{round_up(divide_up(p.rows, down), 2), round_up(divide_up(p.columns, threads / layers / down), LANES),
+             round_up(divide_up(p.depth, layers), 2)};
+      double area = g.height * g.width;
+      double cost = (area + CA * g.height + CB * g.width) * g.depth / per_word + (layers > 1 ? CS * area : 0);
+      if (cost < least) least = cost, best = g;
+    }
+  }
+  return best;
 }
 
 // Generation multiplies a row or two by a whole weight. That is a matter of reading the weight once, unpacked.
@@ -134,40 +204,70 @@ void product(const Product& p) {
     auto run = p.left.data.is_bf16() ? dot_products<BFloat16> : dot_products<float>;
     return parallel_rows(p.columns, p.depth + 1, [&](Index begin, Index end) { run(p, begin, end); });
   }
-  // Of the grids with a rectangle for each thread, take the one whose rectangles cost least. Fetching a row or
-  // a column costs about as much as multiplying it by a dozen others.
-  Index threads = std::min(thread_count(), divide_up(std::max<Index>(p.rows, 16) * p.columns * p.depth, 1 << 18));
-  Index height = 0, width = 0, least = std::numeric_limits<Index>::max();
-  for (Index down = 1; down <= threads; ++down) {
-    Index across = threads / down;
-    Index h = round_up(divide_up(p.rows, down * divide_up(p.rows, down * MOST_ROWS)), 2);
-    Index w = round_up(divide_up(p.columns, across * divide_up(p.columns, across * MOST_COLUMNS)), LANES);
-    Index cost = divide_up(divide_up(p.rows, h) * divide_up(p.columns, w), threads) * (h * w + CA * h + 16 * w);
-    if (cost <= least) least = cost, height = h, width = w;
+  static thread_local Scratch bias_memory, layer_memory;
+  Target whole = p.accumulate ? Target::add(p.out.as<float>(), p.columns) : Target{p.out, p.columns};
+  if (p.bias) {
+    whole.start = bias_memory.take<float>(p.columns);
+    convert(p.bias, Floats::of(whole.start), p.columns);
   }
-  Index across = divide_up(p.columns, width);
-  auto run = p.left.data.is_bf16() ? rectangle<BFloat16> : rectangle<float>;
-  parallel(divide_up(p.rows, height) * across, [&](Index task) {
-    Index top = task / across * height, first = task % across * width;
-    run(p, top, std::min(height, p.rows - top), first, std::min(width, p.columns - first));
+  const Grid grid = divide(p);
+  const Index down = divide_up(p.rows, grid.height), across = divide_up(p.columns, grid.width);
+  const Index layers = divide_up(p.depth, grid.depth), area = p.rows * p.columns;
+  // Where the depth is divided, each layer of boxes has an output of its own, and these are added in order.
+  float* outputs = layers > 1 ? layer_memory.take<float>(layers * area) : nullptr;
+  auto run = p.left.data.is_bf16() ? multiply_box<BFloat16> : multiply_box<float>;
+  parallel(layers * down * across, [&](Index task) {
+    auto piece = [](Index index, Index size, Index total) { return Span{index * size, std::min((index + 1) * size, total)}; };
+    Index layer = task / across / down;
+    Box box{piece(task / across % down, grid.height, p.rows), piece(task % across, grid.width, p.columns),
+            piece(layer, grid.depth, p.depth)};
+    run(p, box, outputs ? Target::set(outputs + layer * area, p.columns) : whole);
+  });
+  if (!outputs) return;
+  parallel_rows(p.rows, p.columns * layers, [&](Index begin, Index end) {
+    for (Index row = begin; row < end; ++row) {
+      const Target line = whole.at(row, 0);
+      const float* parts = outputs + row * p.columns;
+      for_vectors(p.columns, [line, parts, layers, area](Index i, int lanes) TURNOUT_LAMBDA {
+        Vec total = line.start ? load(line.start + i, lanes) : Vec{};
+        for (Index layer = 0; layer < layers; ++layer) total += load(parts + layer * area + i, lanes);
+        line.data.store(i, total, lanes);
+      });
+    }
   });
 }
 
-struct ColumnSums {
-  Floats x, out;
-  Index rows, width;
+// A projection of (rows, inputs) by an (outputs, inputs) weight.
+struct Linear {
+  Floats x, weight, bias, out;
+  Index rows, inputs, outputs;
 };
 
-void column_sums(const ColumnSums& a) {
-  parallel_column_sums(a.rows, a.width, {a.out}, [a](Index begin, Index end, float** sums) {
-    for (Index row = begin; row < end; ++row) {
-      Floats x = a.x + row * a.width;
-      for_vectors(a.width, [x, total = sums[0]](Index i, int lanes) TURNOUT_LAMBDA { add_to(total + i, x.load(i, lanes)); });
-    }
-  });
+void linear(const Linear& a) {
+  product({{a.x, a.inputs, 1}, {a.weight, 1, a.inputs}, a.bias, a.out, a.rows, a.outputs, a.inputs, false});
+}
+
+struct LinearBackward {
+  Floats grad, x, weight, grad_x, grad_weight, grad_bias;
+  Index rows, inputs, outputs;
+};
+
+void linear_backward(const LinearBackward& a) {
+  if (a.grad_bias) {
+    parallel_column_sums(a.rows, a.outputs, {a.grad_bias}, [&](Index begin, Index end, float** sums) {
+      for (Index row = begin; row < end; ++row) {
+        for_vectors(a.outputs, [grad = a.grad + row * a.outputs, total = sums[0]](Index i, int lanes) TURNOUT_LAMBDA {
+          add_to(total + i, grad.load(i, lanes));
+        });
+      }
+    });
+  }
+  product({{a.grad, 1, a.outputs}, {a.x, a.inputs, 1}, {}, a.grad_weight, a.outputs, a.inputs, a.rows, false});
+  product({{a.grad, a.outputs, 1}, {a.weight, a.inputs, 1}, {}, a.grad_x, a.rows, a.inputs, a.outputs, false});
 }
 
 }  // namespace
 
 EXPORT(product, Product)
-EXPORT(column_sums, ColumnSums)
+EXPORT(linear, Linear)
+EXPORT(linear_backward, LinearBackward)

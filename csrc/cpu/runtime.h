@@ -7,6 +7,13 @@
 
 #include "vector.h"
 
+struct Span {
+  Index begin, end;
+
+  Index size() const { return end - begin; }
+  Span within(Span other) const { return {std::max(begin, other.begin), std::min(end, other.end)}; }
+};
+
 struct ThreadPool {
   int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain, void (*body)(int64_t, int64_t, void*), void* data);
   int32_t (*count)(uint32_t* threads);

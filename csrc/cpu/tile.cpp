@@ -38,34 +38,41 @@ TURNOUT_INLINE void add_word(Vec (&sums)[ROWS][VECTORS], Left left, const Word* 
   }
 }
 
-// Whole vectors only. `words` is at least 1.
+// Tiles of whole vectors, side by side, from `column` up to `end`.
 template <class T, int ROWS, int VECTORS>
-void tile(Index words, const Left& left_rows, const Word* right, const Target& to) {
-  Vec sums[ROWS][VECTORS];
-  UNROLLED for (int row = 0; row < ROWS; ++row) {
-    UNROLLED for (int v = 0; v < VECTORS; ++v) sums[row][v] = Vec{};
-  }
-  Left left = left_rows;
-  const Word* end = right + words * PANEL;
-  do {
-    add_word<T>(sums, left, right);
-    left = left.at(0, 1);
-  } while ((right += PANEL) != end);
+void tile(Index column, Index end, Index words, const Left& left_rows, const Right& panels, const Target& target,
+          Ahead* ahead) {
+  constexpr Index WORDS_PER_FETCH = 16;
+  for (; column < end; column += PANEL) {
+    Vec sums[ROWS][VECTORS];
+    auto each = [&](auto body) TURNOUT_LAMBDA {
+      UNROLLED for (int row = 0; row < ROWS; ++row) {
+        UNROLLED for (int v = 0; v < VECTORS; ++v) body(sums[row][v], row, v * LANES);
+      }
+    };
+    each([](Vec& x, int, int) TURNOUT_LAMBDA { x = Vec{}; });
 
-  const Target target = to;
-  auto each = [&](auto body) TURNOUT_LAMBDA {
-    UNROLLED for (int row = 0; row < ROWS; ++row) {
-      UNROLLED for (int v = 0; v < VECTORS; ++v) body(sums[row][v], row, v * LANES);
+    Left left = left_rows;
+    const Word* right = panels.at(0, column).data;
+    for (Index rest = words; rest > 0; rest -= WORDS_PER_FETCH) {
+      if (ahead) ahead->fetch();
+      const Word* stop = right + std::min(rest, WORDS_PER_FETCH) * PANEL;
+      do {
+        add_word<T>(sums, left, right);
+        left = left.at(0, 1);
+      } while ((right += PANEL) != stop);
     }
-  };
-  auto store_as = [&](auto* data) TURNOUT_LAMBDA {
-    each([&](Vec& x, int row, int column) TURNOUT_LAMBDA { store(data + row * target.stride + column, x); });
-  };
-  if (target.start) {
-    each([&](Vec& x, int row, int column) TURNOUT_LAMBDA { x += load(target.start + row * target.start_stride + column); });
+
+    if (target.start) {
+      each([from = target.start + column, stride = target.start_stride](Vec& x, int row, int i) TURNOUT_LAMBDA {
+        x += load(from + row * stride + i);
+      });
+    }
+    auto store_as = [&](auto* data) TURNOUT_LAMBDA {
+      each([to = data + column, stride = target.stride](Vec& x, int row, int i) TURNOUT_LAMBDA { store(to + row * stride + i, x); });
+    };
+    PER_WORD<T> == 2 && target.data.is_bf16() ? store_as(target.data.as<BFloat16>()) : store_as(target.data.as<float>());
   }
-  if (PER_WORD<T> == 2 && target.data.is_bf16()) return store_as(target.data.as<BFloat16>());
-  store_as(target.data.as<float>());
 }
 
 template <class T, int... SIZE>
@@ -118,24 +125,22 @@ TURNOUT_INLINE Bits words_down(const BFloat16* from, Index stride, bool whole, i
 }  // namespace
 
 template <class T>
-void multiply(Index rows, Index columns, Index words, Left left, Right right, Target target) {
+void multiply(Index rows, Index columns, Index words, const Left& left, const Right& right, const Target& target,
+              Ahead* ahead) {
   static constexpr auto tiles = tiles_of_every_size<T>(std::make_integer_sequence<int, TILE_ROWS * TILE_VECTORS>{});
-  for (Index column = 0; column < columns; column += PANEL) {
-    Index width = std::min<Index>(PANEL, columns - column);
-    auto run = tiles[(rows - 1) * TILE_VECTORS + (width - 1) / LANES];
-    Target to = target.at(0, column);
-    if (width % LANES == 0) {
-      run(words, left, right.at(0, column).data, to);
-      continue;
-    }
-    alignas(64) float ragged[TILE_ROWS * PANEL];
-    run(words, left, right.at(0, column).data, Target::set(ragged, PANEL));
-    for (Index row = 0; row < rows; ++row) {
-      Target line = to.at(row, 0);
-      for_vectors(width, [&](Index i, int lanes) TURNOUT_LAMBDA {
-        line.data.store(i, load(ragged + row * PANEL + i) + (line.start ? load(line.start + i, lanes) : Vec{}), lanes);
-      });
-    }
+  const auto* by_width = &tiles[(rows - 1) * TILE_VECTORS];
+  Index whole = round_down(columns, PANEL), rest = columns - whole;
+  if (whole) by_width[TILE_VECTORS - 1](0, whole, words, left, right, target, ahead);
+  if (!rest) return;
+  auto last = by_width[(rest - 1) / LANES];
+  if (rest % LANES == 0) return last(whole, columns, words, left, right, target, ahead);
+  alignas(64) float ragged[TILE_ROWS * PANEL];
+  last(0, rest, words, left, right.at(0, whole), Target::set(ragged, PANEL), ahead);
+  for (Index row = 0; row < rows; ++row) {
+    Target line = target.at(row, whole);
+    for_vectors(rest, [&](Index i, int lanes) TURNOUT_LAMBDA {
+      line.data.store(i, load(ragged + row * PANEL + i) + (line.start ? load(line.start + i, lanes) : Vec{}), lanes);
+    });
   }
 }
 
@@ -186,7 +191,7 @@ Right pack_transposed(const T* from, Index stride, Index depth, Index columns, W
 }
 
 #define INSTANTIATE(T)                                                          \
-  template void multiply<T>(Index, Index, Index, Left, Right, Target);          \
+  template void multiply<T>(Index, Index, Index, const Left&, const Right&, const Target&, Ahead*); \
   template Right pack<T, PANEL>(const T*, Index, Index, Index, Word*);          \
   template Right pack<T, LEFT_PANEL>(const T*, Index, Index, Index, Word*);     \
   template Right pack_transposed<T>(const T*, Index, Index, Index, Word*);

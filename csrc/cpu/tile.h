@@ -51,9 +51,32 @@ struct Target {
   }
 };
 
+// Memory that will be needed soon. A product fetches it a little at a time, behind its arithmetic, as far as it gets.
+struct Ahead {
+  static constexpr Index MOST = 64;
+  struct {
+    const char *at, *end;
+  } spans[MOST];
+  Index next = 0, count = 0;
+
+  void add(const void* data, Index stride, Index rows, Index bytes) {
+    for (const char* row = static_cast<const char*>(data); rows-- > 0 && count < MOST; row += stride) {
+      spans[count++] = {row, row + bytes};
+    }
+  }
+  TURNOUT_INLINE void fetch() {
+    constexpr int BYTES = 16 * LANES;
+    if (next == count) return;
+    auto& span = spans[next];
+    UNROLLED for (int line = 0; line < BYTES; line += 64) __builtin_prefetch(span.at + line, 0, 2);
+    next += (span.at += BYTES) >= span.end;
+  }
+};
+
 // (rows, words) times (words, columns), summed in fp32, for at most TILE_ROWS rows.
 template <class T>
-void multiply(Index rows, Index columns, Index words, Left left, Right right, Target target);
+void multiply(Index rows, Index columns, Index words, const Left& left, const Right& right, const Target& target,
+              Ahead* ahead = nullptr);
 
 // Packs a (depth, columns) matrix whose columns are adjacent in memory, in panels of WIDTH columns.
 template <class T, int WIDTH = PANEL>

@@ -87,7 +87,7 @@ TURNOUT_INLINE float reduce(Vec x, Combine combine) {
   return x[0];
 }
 
-// This gives `b` if either is NaN, as the x86 instruction does.
+// These give `b` if either is NaN, as the x86 instructions do.
 TURNOUT_INLINE Vec larger(Vec a, Vec b) {
 #if defined(__AVX512F__)
   return _mm512_max_ps(a, b);
@@ -95,6 +95,15 @@ TURNOUT_INLINE Vec larger(Vec a, Vec b) {
   return _mm256_max_ps(a, b);
 #else
   return a > b ? a : b;
+#endif
+}
+TURNOUT_INLINE Vec smaller(Vec a, Vec b) {
+#if defined(__AVX512F__)
+  return _mm512_min_ps(a, b);
+#elif defined(__AVX2__)
+  return _mm256_min_ps(a, b);
+#else
+  return a < b ? a : b;
 #endif
 }
 TURNOUT_INLINE float largest(Vec x) { return reduce(x, larger); }
@@ -130,12 +139,7 @@ TURNOUT_INLINE Vec power_of_two(Vec x) {
 #else
   // Adding `rounder` leaves the nearest integer, with the exponent's bias, in the low bits.
   constexpr float rounder = 0x1.8p23f + 127;
-  x = larger(splat(-127.0f), x);
-#ifdef __AVX2__
-  x = _mm256_min_ps(splat(128.0f), x);
-#else
-  x = x > 128.0f ? splat(128.0f) : x;
-#endif
+  x = smaller(splat(128.0f), larger(splat(-127.0f), x));
   Vec whole = x + rounder;
   return near_zero(x - (whole - rounder)) * Vec(Bits(whole) << 23);
 #endif

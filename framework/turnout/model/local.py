@@ -19,10 +19,20 @@ class LocalModel(ShardedModel):
     def __init__(self, model: GPT, device: torch.device) -> None:
         self.model, self._device = model, device
         self.weights = [
-            Weight(name, tuple(meta.shape), torch.empty(meta.shape, device=device), (0,) * meta.ndim)
+            Weight(
+                name,
+                tuple(meta.shape),
+                torch.empty(meta.shape, device=device),
+                (0,) * meta.ndim,
+                trainable=meta.requires_grad,
+            )
             for name, meta in model.named_parameters()
         ]
         self._parameters = [nn.Parameter(w.values.to(model.precision.parameter)) for w in self.weights]
+        if model.precision.reduction == torch.float32:
+            # Kernels that can write a gradient in fp32 then do so, and it is never cast.
+            for parameter in self._parameters:
+                parameter.grad_dtype = torch.float32
         replacements = dict(zip(model.parameters(), self._parameters, strict=True))
         for module in model.modules():
             for name, meta in list(module.named_parameters(recurse=False)):
@@ -30,7 +40,7 @@ class LocalModel(ShardedModel):
 
     def forward_backward(self, batches: Sequence[Batch], objective: Objective) -> tuple[Tensor, list[Tensor]]:
         self.refresh()
-        self.model.train()
+        self._set_mode(training=True)
         total = torch.zeros((), device=self._device)
         grads: list[Tensor] = []
         for batch in batches:
@@ -43,7 +53,7 @@ class LocalModel(ShardedModel):
     @torch.no_grad()
     def forward(self, batches: Sequence[Batch]) -> Tensor:
         self.refresh()
-        self.model.eval()
+        self._set_mode(training=False)
         return sum((self.model(batch) for batch in batches), torch.zeros((), device=self._device))
 
     @torch.no_grad()
@@ -51,6 +61,11 @@ class LocalModel(ShardedModel):
         """Bring the working copies up to date. In fp32 they are the weights themselves."""
         if self.model.precision.parameter != torch.float32:
             torch._foreach_copy_(list(self._parameters), [weight.values for weight in self.weights])
+
+    def _set_mode(self, *, training: bool) -> None:
+        # Visiting every module costs a small model a few percent of its step.
+        if self.model.training != training:
+            self.model.train(training)
 
     def _collect(self, totals: list[Tensor]) -> None:
         """Move a micro-batch's gradients into fp32 totals, through the dtype that a reduction would have."""

@@ -2,10 +2,11 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from turnout.api import (
     STANDARD_LAYOUT,
@@ -14,6 +15,7 @@ from turnout.api import (
     Context,
     Device,
     Dropout,
+    Embedding,
     ModelShape,
     Norm,
     Precision,
@@ -109,6 +111,29 @@ class OptimizedBlock(StandardBlock):
         return x
 
 
+class _Lookup(torch.autograd.Function):
+    """Rows of a table, in fp32. Their gradients are summed in fp32 too, straight into the table's."""
+
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, ids: Tensor) -> Tensor:
+        ctx.rows = len(table)
+        ctx.save_for_backward(ids)
+        return F.embedding(ids, table).float()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        (ids,) = ctx.saved_tensors
+        return torch.ops.aten.embedding_dense_backward(grad, ids, ctx.rows, -1, False), None
+
+
+class FusedEmbedding(Embedding):
+    def forward(self, ids: Tensor) -> Tensor:
+        if not ids.is_cpu or linear.gradient_dtype(self.weight) != torch.float32:
+            return super().forward(ids)
+        rows: Tensor = _Lookup.apply(self.weight, ids)
+        return rows
+
+
 class FusedNorm(Norm):
     def forward(self, x: Tensor) -> Tensor:
         normed: Tensor = norm.add_norm(x.contiguous(), *_NO_BRANCH, *_norm(self, x.dtype))[1]
@@ -142,6 +167,9 @@ class Optimized(WithKernels, Standard):
 
     def attention_backend(self) -> AttentionBackend:
         return NativeAttention() if "attention" in self._native else super().attention_backend()
+
+    def embedding(self, rows: int, shape: ModelShape) -> Embedding:
+        return FusedEmbedding(rows, shape)
 
     def dropout(self, rate: float, site: int) -> Dropout:
         return FusedDropout(rate, site) if "add_norm" in self._native else Dropout(rate, site)

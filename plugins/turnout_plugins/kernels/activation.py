@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from turnout.api import widen
-from turnout_plugins.kernels.linear import linear, product
+from turnout_plugins.kernels.linear import gradient_dtype, linear, product
 from turnout_plugins.kernels.op import op
 
 Maybe = Tensor | None
@@ -48,17 +48,36 @@ def _project(up: Tensor, gate: Maybe, bias: Maybe, tanh: bool, weight: Tensor) -
     return linear(activate(up, gate, bias, tanh), weight, None)
 
 
+@op(
+    "project_activation_backward(Tensor grad, Tensor up, Tensor? gate, Tensor? bias, bool tanh, Tensor weight, "
+    "ScalarType dtype) -> (Tensor, Tensor?, Tensor?, Tensor)"
+)
+def project_activation_backward(*arguments: Any) -> tuple[Maybe, ...]:
+    """The gradients of `up`, `gate` and `bias`, and in `dtype` of `weight`."""
+    _, up, gate, bias, _, weight, dtype = arguments
+    grads = (None if like is None else torch.empty_like(like) for like in (up, gate, bias))
+    return *grads, torch.empty_like(weight, dtype=dtype)
+
+
+@project_activation_backward.composed
+def _project_backward(*arguments: Any) -> tuple[Maybe, ...]:
+    grad, up, gate, bias, tanh, weight, dtype = arguments
+    rows = grad.flatten(0, -2)
+    grad_up = product(rows, weight, up.dtype).view_as(up)
+    hidden, grad_gate, grad_bias = activate_backward(grad_up, up, gate, bias, tanh)
+    return grad_up, grad_gate, grad_bias, product(rows.T, hidden.flatten(0, -2), dtype)
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     up, gate, bias, ctx.tanh, weight = inputs
+    ctx.dtype = gradient_dtype(weight)
     ctx.save_for_backward(up, gate, bias, weight)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Maybe, ...]:
     up, gate, bias, weight = ctx.saved_tensors
-    rows = grad.contiguous().flatten(0, -2)
-    grad_up = product(rows, weight, None).view_as(up)
-    hidden, grad_gate, grad_bias = activate_backward(grad_up, up, gate, bias, ctx.tanh)
-    return grad_up, grad_gate, grad_bias, None, product(rows.T, hidden.flatten(0, -2), None)
+    *grads, grad_weight = project_activation_backward(grad.contiguous(), up, gate, bias, ctx.tanh, weight, ctx.dtype)
+    return *grads, None, grad_weight
 
 
 project_activation.differentiable(_save, _backward)

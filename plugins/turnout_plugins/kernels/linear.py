@@ -8,27 +8,36 @@ from torch.nn import functional as F
 
 from turnout_plugins.kernels.op import op
 
+Maybe = Tensor | None
+
 reference = F.linear
 
 
-@op("product(Tensor left, Tensor right, Tensor? bias) -> Tensor")
-def product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
-    """`left @ right + bias`. Either matrix may be the transpose of a contiguous one."""
-    return left.new_empty((left.shape[0], right.shape[1]))
+def gradient_dtype(weight: Tensor) -> torch.dtype:
+    """The dtype in which autograd keeps a weight's gradient. A product that writes it so saves a cast."""
+    return (weight.is_leaf and weight.grad_dtype) or weight.dtype
+
+
+@op("product(Tensor left, Tensor right, ScalarType dtype) -> Tensor")
+def product(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+    """`left @ right`, in their dtype or in fp32. Either may be the transpose of a contiguous matrix."""
+    return left.new_empty((left.shape[0], right.shape[1]), dtype=dtype)
 
 
 @product.composed
-def product_reference(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.mm(left, right) if bias is None else torch.addmm(bias, left, right)
+def product_reference(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+    if left.is_cuda and dtype == torch.float32 != left.dtype:
+        return torch.mm(left, right, out_dtype=dtype)
+    return torch.mm(left, right).to(dtype)
 
 
-@op("accumulate_product(Tensor(a!) total, Tensor left, Tensor right) -> ()")
-def accumulate_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+@op("accumulate_product(Tensor left, Tensor right, Tensor(a!) total) -> ()")
+def accumulate_product(left: Tensor, right: Tensor, total: Tensor) -> None:
     """`total += left @ right`, where `total` may be fp32 for 16-bit matrices."""
 
 
 @accumulate_product.composed
-def accumulate_reference(total: Tensor, left: Tensor, right: Tensor) -> None:
+def accumulate_reference(left: Tensor, right: Tensor, total: Tensor) -> None:
     if total.dtype == left.dtype:
         total.addmm_(left, right)
     elif total.is_cuda:
@@ -37,32 +46,38 @@ def accumulate_reference(total: Tensor, left: Tensor, right: Tensor) -> None:
         total += left @ right
 
 
-@op("column_sums(Tensor x) -> Tensor")
-def column_sums(x: Tensor) -> Tensor:
-    """(rows, width) to (width,), added up in fp32."""
-    return x.new_empty(x.shape[1])
-
-
 @op("linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor")
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear(x: Tensor, weight: Tensor, bias: Maybe) -> Tensor:
     """(..., inputs) to (..., outputs), with an (outputs, inputs) weight of the same dtype."""
     return x.new_empty((*x.shape[:-1], weight.shape[0]))
 
 
-@linear.composed
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return product(x.flatten(0, -2), weight.T, bias).view(*x.shape[:-1], weight.shape[0])
+linear.composed(reference)
+
+
+@op(
+    "linear_backward(Tensor grad, Tensor x, Tensor weight, Tensor? bias, ScalarType dtype) -> (Tensor, Tensor, Tensor?)"
+)
+def linear_backward(grad: Tensor, x: Tensor, weight: Tensor, bias: Maybe, dtype: torch.dtype) -> tuple[Maybe, ...]:
+    """The gradients of `x`, and in `dtype` of `weight` and `bias`."""
+    grad_bias = None if bias is None else torch.empty_like(bias, dtype=dtype)
+    return torch.empty_like(x), torch.empty_like(weight, dtype=dtype), grad_bias
+
+
+@linear_backward.composed
+def _linear_backward(grad: Tensor, x: Tensor, weight: Tensor, bias: Maybe, dtype: torch.dtype) -> tuple[Maybe, ...]:
+    rows = grad.flatten(0, -2)
+    grad_bias = None if bias is None else rows.sum(0, dtype=dtype)
+    return grad @ weight, product(rows.T, x.flatten(0, -2), dtype), grad_bias
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.dtype = gradient_dtype(inputs[1])
     ctx.save_for_backward(*inputs)
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    x, weight, bias = ctx.saved_tensors
-    rows = grad.contiguous().flatten(0, -2)
-    grad_x, grad_weight = product(rows, weight, None), product(rows.T, x.flatten(0, -2), None)
-    return grad_x.view_as(x), grad_weight, None if bias is None else column_sums(rows)
+def _backward(ctx: Any, grad: Tensor) -> Any:
+    return linear_backward(grad.contiguous(), *ctx.saved_tensors, ctx.dtype)
 
 
 linear.differentiable(_save, _backward)

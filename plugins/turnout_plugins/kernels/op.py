@@ -1,6 +1,6 @@
 """A `torch.library` op whose outputs are allocated in one place, for every device and for tracing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -32,18 +32,27 @@ class Op:
             return self._dispatch(*arguments)
         if self._with_gradient is not None and torch.is_grad_enabled():
             return self._with_gradient(*arguments)
-        first = arguments[0] if arguments[0] is not None else next(a for a in arguments if a is not None)
+        return self._run(arguments)
+
+    def _run(self, arguments: tuple[Any, ...]) -> Any:
+        first = arguments[0] if arguments[0] is not None else arguments[1]
         if type(first) is not torch.Tensor:
             return self._dispatch(*arguments)
-        return (self._kernels.get(first.device.type) or self._composed or self._dispatch)(*arguments)
+        kernel = self._kernels.get("cpu" if first.is_cpu else first.device.type)
+        return (kernel or self._composed or self._dispatch)(*arguments)
 
-    def kernel(self, device: str) -> Callable[[Function], Function]:
-        """Register a device's kernel. It takes the op's arguments and then its outputs, which it fills."""
+    def kernel(self, device: str, dtypes: Collection[torch.dtype] | None = None) -> Callable[[Function], Function]:
+        """Register a device's kernel. It takes the op's arguments and then its outputs, which it fills.
+
+        With `dtypes`, a first argument of any other dtype goes to the composed implementation.
+        """
 
         def register(fill: Function) -> Function:
             def run(*arguments: Any) -> Any:
+                if dtypes is not None and arguments[0].dtype not in dtypes and self._composed:
+                    return self._composed(*arguments)
                 outputs = self._allocate(*arguments)
-                fill(*arguments, *(outputs if isinstance(outputs, tuple) else (outputs,)))
+                fill(*arguments, *(outputs if type(outputs) is tuple else (outputs,)))
                 return outputs
 
             if device not in self._kernels:
@@ -64,13 +73,14 @@ class Op:
         torch.library.register_autograd(self._dispatch, backward, setup_context=save, lib=_LIBRARY)
 
         def forward(ctx: Any, *arguments: Any) -> Any:
-            outputs = self(*arguments)
+            outputs = self._run(arguments)
             save(ctx, arguments, outputs)
             return outputs
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         function: Any = type(self.name, (torch.autograd.Function,), methods)
-        self._with_gradient = function.apply
+        # `Function.apply` first looks through the arguments for functorch, whose transforms these ops do not serve.
+        self._with_gradient = super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def op(schema: str) -> Callable[[Function], Op]:

@@ -44,19 +44,22 @@ class _Chunked:
         rows = len(weight) if head.merge is None else _SHARED_ROWS
         chunks = max(1, -(-len(hidden) * rows // self.most_logits))
         size = max(1, -(-len(hidden) // (64 * chunks))) * 64
-        losses, grad_hidden = [], []
-        if grad is not None:
-            grad_weight = torch.zeros_like(weight, dtype=torch.promote_types(weight.dtype, torch.float32))
+        losses, grad_hidden, grad_weight = [], [], None
         for part, wanted in zip(hidden.split(size), labels.split(size), strict=True):
-            logits = product(part, weight.T, None)
+            logits = product(part, weight.T, part.dtype)
             lse = None if head.merge is None else head.merge(logsumexp(logits, head.size))
             losses.append(score(logits, head.size, wanted, head.first_id, lse, grad))
             if grad is not None:
-                grad_hidden.append(product(logits, weight, None))
-                accumulate(grad_weight, logits.T, part)
+                grad_hidden.append(product(logits, weight, part.dtype))
+                if grad_weight is None:
+                    grad_weight = product(logits.T, part, torch.promote_types(weight.dtype, torch.float32))
+                else:
+                    accumulate(logits.T, part, grad_weight)
             del logits
         loss = torch.cat(losses).sum()
-        return [loss] if grad is None else [loss, torch.cat(grad_hidden), grad_weight.to(weight.dtype)]
+        if grad_weight is None:
+            return [loss]
+        return [loss, torch.cat(grad_hidden), grad_weight.to(linear.gradient_dtype(weight))]
 
 
 class _EarlyGradients(torch.autograd.Function):

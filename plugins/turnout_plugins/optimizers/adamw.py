@@ -1,18 +1,20 @@
 """AdamW, as one fused pass over each weight that also unscales and clips its gradient."""
 
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Self
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
-from turnout.api import Optimizer, OptimizerBuilder, Precision, Weight
+from turnout.api import Device, Optimizer, OptimizerBuilder, Precision, Weight
+from turnout_plugins.kernels import adamw
+from turnout_plugins.kernels.selection import WithKernels
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
-class AdamW(OptimizerBuilder):
+class AdamW(WithKernels, OptimizerBuilder):
     """Adam with decoupled weight decay."""
 
     betas: tuple[Beta, Beta] = (0.9, 0.95)
@@ -22,15 +24,20 @@ class AdamW(OptimizerBuilder):
     weight_decay: NonNegativeFloat = 0.1
     """Applies to matrices, and not to biases or norm gains."""
 
+    def resolve(self, device: Device, precision: Precision) -> Self:
+        # The update is in fp32 under every policy.
+        return self.select("optimizer", ["adamw"], device, Precision())
+
+    def kernels_in_use(self) -> dict[str, str]:
+        return self._in_use
+
     def build(self, weights: Sequence[Weight], precision: Precision) -> Optimizer:
         return FusedAdamW(self, weights)
 
 
 class FusedAdamW(Optimizer):
-    """Calls PyTorch's fused kernel directly: constructing a `torch.optim` class imports the whole compiler."""
-
     def __init__(self, options: AdamW, weights: Sequence[Weight]) -> None:
-        self._options, self._weights = options, weights
+        self._options, self._update = options, adamw.adamw if options._native else adamw.reference
         self.state = {
             weight.name: {
                 "step": weight.values.new_zeros(()),
@@ -39,33 +46,17 @@ class FusedAdamW(Optimizer):
             }
             for weight in weights
         }
+        self._groups = []
+        for matrices, decay in ((True, options.weight_decay), (False, 0.0)):
+            members = [n for n, w in enumerate(weights) if (len(w.shape) > 1) == matrices and w.values.numel()]
+            states = [self.state[weights[n].name] for n in members]
+            tensors = [[state[key] for state in states] for key in ("exp_avg", "exp_avg_sq", "step")]
+            if members:
+                self._groups.append((members, [weights[n].values for n in members], tensors, decay))
 
     def step(self, grads: Sequence[Tensor], lr: float, divisor: Tensor, skip: Tensor) -> None:
-        options, skipped = self._options, skip.float()
-        for matrices in (True, False):
-            group = [
-                (weight.values, grad.contiguous(), *self.state[weight.name].values())
-                for weight, grad in zip(self._weights, grads, strict=True)
-                if (len(weight.shape) > 1) == matrices and grad.numel()
-            ]
-            if not group:
-                continue
-            values, gradients, steps, first, second = map(list, zip(*group, strict=True))
-            torch._foreach_add_(steps, [1 - skipped] * len(steps))
-            torch._fused_adamw_(
-                values,
-                gradients,
-                first,
-                second,
-                [],
-                steps,
-                lr=lr,
-                beta1=options.betas[0],
-                beta2=options.betas[1],
-                weight_decay=options.weight_decay if matrices else 0.0,
-                eps=options.eps,
-                amsgrad=False,
-                maximize=False,
-                grad_scale=divisor,
-                found_inf=skipped,
+        betas, eps = self._options.betas, self._options.eps
+        for members, values, state, decay in self._groups:
+            self._update(
+                values, [grads[n].contiguous() for n in members], *state, lr, *betas, decay, eps, divisor, skip
             )

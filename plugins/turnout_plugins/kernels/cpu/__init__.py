@@ -17,7 +17,7 @@ def load(device: Device, precision: Precision) -> Offer:
     for dtype in (precision.compute, precision.parameter, precision.residual):
         if dtype not in (torch.float32, torch.bfloat16):
             raise Unavailable(f"the CPU kernels take fp32 and bf16, not {str(dtype).removeprefix('torch.')}")
-    if failure := _register():
+    if device.present and (failure := _register()):
         raise Unavailable(failure)
     return Offer(instruction_set(), _OPERATIONS, _OPERATIONS)
 

@@ -14,6 +14,8 @@ from turnout_plugins.kernels.cpu.library import Library, address
 
 Maybe = Tensor | None
 
+_FP32 = torch.empty(0, dtype=torch.float32)
+
 
 def register(library: Library, tile_dtypes: Collection[torch.dtype]) -> None:
     """Make the ops run on this library. Products in other dtypes than these stay with PyTorch."""
@@ -94,32 +96,38 @@ def _matrix(x: Tensor) -> tuple[int, int, int]:
 
 
 def _register_products(library: Library, tile_dtypes: Collection[torch.dtype]) -> None:
-    def multiply(left: Tensor, right: Tensor, bias: Maybe, out: Tensor, accumulate: bool) -> None:
+    def multiply(left: Tensor, right: Tensor, out: Tensor, accumulate: bool) -> None:
         _require_one_dtype(left, right)
         (rows, depth), (inner, columns) = left.shape, right.shape
+        if accumulate or left.dtype == torch.float32:
+            _require_one_dtype(_FP32, out)
         if depth != inner or out.shape != (rows, columns):
             raise ValueError(f"cannot multiply {tuple(left.shape)} by {tuple(right.shape)} into {tuple(out.shape)}")
-        library.call("product", *_matrix(left), *_matrix(right), bias, out, rows, columns, depth, accumulate)
+        library.call("product", *_matrix(left), *_matrix(right), None, out, rows, columns, depth, accumulate)
 
-    @linear.product.kernel("cpu")
-    def _product(left: Tensor, right: Tensor, bias: Maybe, out: Tensor) -> None:
-        if left.dtype in tile_dtypes:
-            multiply(left, right, bias, out, False)
-        elif bias is None:
-            torch.mm(left, right, out=out)
-        else:
-            torch.addmm(bias, left, right, out=out)
+    @linear.product.kernel("cpu", tile_dtypes)
+    def _product(left: Tensor, right: Tensor, _: torch.dtype, out: Tensor) -> None:
+        multiply(left, right, out, False)
 
-    @linear.accumulate_product.kernel("cpu")
-    def _accumulate(total: Tensor, left: Tensor, right: Tensor, _: None) -> None:
-        if left.dtype in tile_dtypes and total.dtype == torch.float32:
-            multiply(left, right, None, total, True)
-        else:
-            linear.accumulate_reference(total, left, right)
+    @linear.accumulate_product.kernel("cpu", tile_dtypes)
+    def _accumulate(left: Tensor, right: Tensor, total: Tensor, _: None) -> None:
+        multiply(left, right, total, True)
 
-    @linear.column_sums.kernel("cpu")
-    def _column_sums(x: Tensor, out: Tensor) -> None:
-        library.call("column_sums", x, out, *x.shape)
+    @linear.linear.kernel("cpu", tile_dtypes)
+    def _linear(x: Tensor, weight: Tensor, bias: Maybe, out: Tensor) -> None:
+        library.call("linear", x, weight, bias, out, *_linear_sizes(x, weight, bias))
+
+    @linear.linear_backward.kernel("cpu", tile_dtypes)
+    def _backward(grad: Tensor, x: Tensor, weight: Tensor, bias: Maybe, _: torch.dtype, *grads: Maybe) -> None:
+        _require_one_dtype(grad, x)
+        library.call("linear_backward", grad, x, weight, *grads, *_linear_sizes(x, weight, bias))
+
+
+def _linear_sizes(x: Tensor, weight: Tensor, bias: Maybe) -> tuple[int, int, int]:
+    outputs, inputs = weight.shape
+    if x.shape[-1] != inputs or x.dtype != weight.dtype or (bias is not None and bias.numel() != outputs):
+        raise ValueError(f"a {weight.dtype} weight of {outputs} x {inputs} does not fit its input or its bias")
+    return x.numel() // inputs, inputs, outputs
 
 
 def _heads(x: Tensor, group: int) -> tuple[int, ...]:

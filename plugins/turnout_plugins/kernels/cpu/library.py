@@ -2,8 +2,11 @@
 
 import ctypes
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,13 +15,24 @@ from turnout_plugins.kernels.cpu.build import built
 from turnout_plugins.kernels.selection import Unavailable
 
 _TAGS = {torch.float32: 0, torch.bfloat16: 1, torch.int64: 0}
+_NUMBERS = {int, float, bool}
+TAPE: ContextVar[list[Callable[[], object]] | None] = ContextVar("tape", default=None)
+"""Where each call is also listed, while a step is being recorded."""
 
 
 def address(tensor: Tensor) -> int:
     """A tensor's first element as `Floats` in csrc/cpu/vector.h has it, or as a plain pointer unless it is bf16."""
-    if tensor.dtype not in _TAGS:
-        raise TypeError(f"the CPU kernels do not take {tensor.dtype}")
-    return tensor.data_ptr() + _TAGS[tensor.dtype]
+    tag = _TAGS.get(tensor.dtype)
+    if tag is None or not tensor.is_cpu:
+        raise TypeError(f"the CPU kernels do not take {tensor.dtype} on {tensor.device}")
+    return tensor.data_ptr() + tag
+
+
+def dense(tensor: Tensor) -> int:
+    """The address of a tensor that has to be contiguous."""
+    if not tensor.is_contiguous():
+        raise ValueError("this CPU kernel takes only contiguous tensors")
+    return address(tensor)
 
 
 class Library:
@@ -30,19 +44,22 @@ class Library:
             aten = ctypes.CDLL(str(next(Path(torch.__file__).parent.glob("lib/libtorch_cpu.*"), torch._C.__file__)))
         except OSError as error:
             raise Unavailable(f"the kernels could not be built or loaded: {error}") from error
+        self._kernels: dict[str, tuple[Any, Callable[..., bytes]]] = {}
         pool = (aten.torch_parallel_for, aten.torch_get_num_threads)
         self.call("use_threads", *(ctypes.cast(function, ctypes.c_void_p).value for function in pool))
 
-    def call(self, name: str, *fields: Tensor | float | None) -> None:
+    def call(self, name: str, *fields: Any) -> None:
         """Run a kernel on the fields of its argument struct: contiguous tensors, None, integers and floats."""
-        layout, values = "", []
-        for field in fields:
-            layout += "d" if type(field) is float else "q"
-            if field is None or type(field) in (int, float, bool):
-                values.append(field or 0)
-            elif field.is_contiguous():  # type: ignore[union-attr]
-                values.append(address(field))  # type: ignore[arg-type]
-            else:
-                raise ValueError(f"the CPU kernel {name} takes only contiguous tensors")
-        if getattr(self._functions, f"turnout_{name}")(struct.pack(layout, *values)):
-            raise MemoryError(f"the CPU kernel {name} could not get its working memory")
+        if name not in self._kernels:
+            layout = struct.Struct("".join("d" if type(field) is float else "q" for field in fields))
+            self._kernels[name] = getattr(self._functions, f"turnout_{name}"), layout.pack
+        function, pack = self._kernels[name]
+        packed = pack(*[field if type(field) in _NUMBERS else 0 if field is None else dense(field) for field in fields])
+        if (tape := TAPE.get()) is not None:
+            tape.append(partial(_run, function, packed))
+        _run(function, packed)
+
+
+def _run(function: Any, packed: bytes) -> None:
+    if function(packed):
+        raise MemoryError(f"the CPU kernel {function.__name__} could not get its working memory")
