@@ -2,11 +2,14 @@
 
     python benchmarks/generate.py [MODEL...] [--dtype fp32] [--device cpu] [--tokens 128] [--prompt-tokens 32]
 
-MODEL is a Hugging Face model's name or folder. The two take turns, and each time includes reading the prompt.
+MODEL is a Hugging Face model's name or folder. The two take turns after a warm-up of three tokens. Each time
+includes reading the prompt, and the median is reported.
 """
 
 import argparse
+import random
 import statistics
+import tempfile
 import time
 
 import torch
@@ -16,15 +19,27 @@ import turnout
 from turnout.api import DTYPES
 
 MODES = {"greedy": {"temperature": 0}, "top-p": {"temperature": 0.8, "top_p": 0.95}}
-PROMPT = "A railway turnout lets a train pass from one track to another. Its movable rails are called points, and "
+CONFIGS = {
+    "openai-community/gpt2": transformers.GPT2Config(),
+    "HuggingFaceTB/SmolLM2-135M": transformers.LlamaConfig(
+        vocab_size=49152,
+        hidden_size=576,
+        intermediate_size=1536,
+        num_hidden_layers=30,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        tie_word_embeddings=True,
+    ),
+}
+"""The usual models, and their shapes for a machine that cannot download them."""
 
 
-def compare(name, arguments):
+def compare(name, reference, arguments):
     count, device = arguments.tokens, arguments.device
-    ours = turnout.load_model(name, f"device={device}", f"precision.dtype={arguments.dtype}")
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=DTYPES[arguments.dtype]).to(device)
+    ours = turnout.load_model(reference, f"device={device}", f"precision.dtype={arguments.dtype}")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(reference, dtype=DTYPES[arguments.dtype]).to(device)
     theirs.generation_config.eos_token_id = None
-    ids = ours.tokenizer.encode(PROMPT * arguments.prompt_tokens)[: arguments.prompt_tokens]
+    ids = random.Random(0).choices(range(ours.shape.vocab_size), k=arguments.prompt_tokens)
     batch = torch.tensor([ids], device=device)
 
     def run_ours(options, count):
@@ -53,7 +68,8 @@ def compare(name, arguments):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("models", nargs="*", default=["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
+    parser.add_argument("models", nargs="*", default=list(CONFIGS))
+    parser.add_argument("--random-weights", action="store_true", help="in the usual models' shapes, with no download")
     parser.add_argument("--dtype", choices=DTYPES, default="fp32")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--modes", choices=MODES, nargs="+", default=list(MODES))
@@ -68,7 +84,11 @@ def main():
     print(f"torch {torch.__version__}, transformers {transformers.__version__}, {torch.get_num_threads()} threads")
     print("| Model | Mode | Turnout, tokens/s | Transformers, tokens/s | Ratio | Same tokens |\n|" + " --- |" * 6)
     for name in arguments.models:
-        compare(name, arguments)
+        with tempfile.TemporaryDirectory() as folder:
+            if arguments.random_weights:
+                with torch.device(arguments.device):
+                    transformers.AutoModelForCausalLM.from_config(CONFIGS[name]).save_pretrained(folder)
+            compare(name, folder if arguments.random_weights else name, arguments)
 
 
 if __name__ == "__main__":

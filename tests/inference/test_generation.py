@@ -1,5 +1,6 @@
 import shutil
 import warnings
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from tests.interop.peers import IDS, peer_greedy, save_peer, save_tokenizer, tra
 from tests.support import commands
 from tests.support.models import LLAMA, relative_error
 from turnout import UserError
-from turnout.inference.decoding import CachedDecoder
+from turnout.inference.decoding import CachedDecoder, ReplayingDecoder, choose_decoder
 
 PLUGIN = Path(__file__).with_name("blocks.py")
 
@@ -29,20 +30,33 @@ def greedy_without_cache(model, ids, count):
     return ids[-count:]
 
 
-@pytest.mark.parametrize("block", ["standard", "optimized"])
-@pytest.mark.parametrize(("precision", "tolerance"), [("{dtype: fp32}", 1e-5), ("{name: full, dtype: bf16}", 0.03)])
-def test_the_cache_gives_the_logits_of_the_whole_sequence(tmp_path, block, precision, tolerance):
-    run = train_run(tmp_path, model=LLAMA | {"n_heads": 4, "n_kv_heads": 2})
-    model = turnout.load_model(run, f"block={block}", f"precision={precision}")
-    decoder, ends = CachedDecoder(model._network, 16), [3, 4, 5, 9, 10, 16]
-    with torch.inference_mode():
-        stepwise = [decoder.next_logits(IDS[:end], seen) for seen, end in zip([0, *ends], ends, strict=False)]
-    assert relative_error(torch.stack(stepwise), model.logits(IDS)[[end - 1 for end in ends]]) < tolerance
+@pytest.fixture(scope="module", params=[{}, LLAMA | {"n_kv_heads": 2, "bias": True}], ids=["gpt2", "llama"])
+def long_run(request, tmp_path_factory):
+    model = request.param | {"n_heads": 4, "seq_len": 300}
+    return train_run(tmp_path_factory.mktemp("long"), "train.global_batch=1", model=model)
+
+
+@pytest.mark.parametrize(("block", "kind"), [("standard", CachedDecoder), ("optimized", ReplayingDecoder)])
+@pytest.mark.parametrize("precision", ["{dtype: fp32}", *(f"{{name: {p}, dtype: bf16}}" for p in ("full", "pure"))])
+def test_token_by_token_gives_the_logits_of_the_whole_sequence(long_run, block, kind, precision):
+    model = turnout.load_model(long_run, f"block={block}", f"precision={precision}")
+    decoder, ends = (
+        choose_decoder(model._network, 300)(300),
+        [1, 2, 3, 126, 127, 128, 129, 130, 255, 256, 257, 299, 300],
+    )
+    assert type(decoder) is kind
+    # The second sequence finds the cache and the recordings of the first.
+    for ids in torch.randint(256, (2, 300), generator=torch.Generator().manual_seed(0)).tolist():
+        with torch.inference_mode():
+            found = [decoder.next_logits(ids[:end], seen).clone() for seen, end in pairwise([0, *ends])]
+        for logits, expected in zip(found, model.logits(ids)[[end - 1 for end in ends]], strict=True):
+            assert relative_error(logits, expected) < (1e-5 if "fp32" in precision else 0.03)
 
 
 def test_a_seed_repeats_a_sample_and_no_id_outside_the_tokenizer_is_in_it(run):
     model = turnout.load_model(run)
     first, again, other, free = (list(model.sample([1], max_tokens=50, seed=seed)) for seed in (0, 0, 1, None))
+    assert len(list(model.sample([1], max_tokens=0))) == 0
     assert first == again != other != free != first
     assert max(first + other + free) < 256 <= model.logits(first[:16]).argmax(1).max()
 

@@ -4,7 +4,7 @@ import torch
 import turnout
 from tests.support.commands import write_recipe
 from tests.support.models import LLAMA, relative_error
-from turnout.inference.decoding import GraphedDecoder
+from turnout.inference.decoding import ReplayingDecoder, record_cuda_graph
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -23,7 +23,8 @@ def run(request, tmp_path_factory):
 def test_replayed_graphs_give_the_logits_of_the_cpu(run, block, dtype, tolerance):
     expected = turnout.load_model(run, "device=cpu").logits(IDS)
     model = turnout.load_model(run, "device=cuda", f"block={block}", f"precision.dtype={dtype}")
-    decoder, ends = GraphedDecoder(model._network, 600), [5, 6, 7, 254, 255, 256, 257, 258, 511, 512, 513, 599, 600]
+    decoder = ReplayingDecoder(model._network, 600, record_cuda_graph)
+    ends = [5, 6, 7, 254, 255, 256, 257, 258, 511, 512, 513, 599, 600]
     with torch.inference_mode():
         found = [decoder.next_logits(IDS[:end], seen).cpu() for seen, end in zip([0, *ends], ends, strict=False)]
     assert relative_error(torch.stack(found), expected[[end - 1 for end in ends]]) < tolerance

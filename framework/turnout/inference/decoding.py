@@ -1,12 +1,15 @@
 """Running a model over one growing sequence. Each way of doing so gives the logits of the token that follows."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from turnout.contracts.block import STANDARD_LAYOUT, BlockBuilder, Recorder
 from turnout.contracts.mesh import Weight
 from turnout.inference.cache import CacheView, DecodingAttention, KeyValues, OneQuery
 from turnout.inference.opening import Opened, check_fits
@@ -14,7 +17,7 @@ from turnout.model.batch import Cache, Context, Mask
 from turnout.model.gpt import GPT
 from turnout.model.initial import model_on_meta
 
-_FIRST_GRAPH_KEYS = 256
+_LEAST_ROUND_LENGTH = 128
 _PROBE_TOKENS = 6
 _PROBE_TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 
@@ -26,7 +29,7 @@ class Network:
     gpt: GPT
     head: Tensor
     """(vocab_size, d_model), in the compute dtype."""
-    linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]
+    block: BlockBuilder
 
     @staticmethod
     def load(opened: Opened) -> "Network":
@@ -41,12 +44,15 @@ class Network:
         )
         boxes = []
         for name, meta in gpt.named_parameters():
-            values = torch.nn.Parameter(torch.empty(meta.shape, dtype=precision.parameter, device=device), False)
-            torch.utils.swap_tensors(meta, values)
+            # A standard block would cast its matrices again for each token.
+            multiplied = block.layout == STANDARD_LAYOUT and name.startswith("blocks.") and meta.ndim == 2
+            dtype = precision.compute if multiplied and precision.parameter == torch.float32 else precision.parameter
+            values = torch.empty(meta.shape, dtype=dtype, device=device)
+            torch.utils.swap_tensors(meta, torch.nn.Parameter(values, requires_grad=False))
             boxes.append(Weight(name, tuple(meta.shape), meta, (0,) * meta.ndim))
         opened.model.check_parameters([box.name for box in boxes])
         opened.model.load(boxes)
-        return Network(gpt.eval(), gpt.projection.to(precision.compute), block.linear())
+        return Network(gpt.eval(), gpt.projection.to(precision.compute), block)
 
     def indices(self, values: Sequence[int]) -> Tensor:
         """Ids or positions as a (1, length) tensor on the device."""
@@ -65,7 +71,7 @@ class Network:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """(length, d_model) to (length, vocab_size) in fp32."""
-        return self.linear(hidden.to(self.head.dtype), self.head, None).float()
+        return self.block.linear()(hidden.to(self.head.dtype), self.head, None).float()
 
 
 class Decoder:
@@ -95,52 +101,71 @@ class CachedDecoder(Decoder):
         return self.network.logits(hidden[-1:])[0]
 
 
-class GraphedDecoder(CachedDecoder):
-    """Replays a token's kernels as one CUDA graph, since launching them one by one takes longer than they run.
+class ReplayingDecoder(CachedDecoder):
+    """Records one token's kernels and replays them, since the code that launches them takes as long as they run.
 
-    A graph has fixed shapes, so it attends to a round number of keys, with the unwritten ones masked.
+    A recording has fixed shapes, so it attends to a round number of keys, with those after the token masked.
     """
 
-    def __init__(self, network: Network, capacity: int) -> None:
+    def __init__(self, network: Network, capacity: int, record: Recorder) -> None:
         super().__init__(network, capacity)
-        self._token, self._position = network.indices([0]), network.indices([0])
-        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        self._record, self._token, self._position = record, network.indices([0]), network.indices([0])
+        self._replays: dict[int, Callable[[], Tensor]] = {}
 
     def next_logits(self, ids: Sequence[int], seen: int) -> Tensor:
         if len(ids) != seen + 1:
             return super().next_logits(ids, seen)
+        visible = min(round_length(len(ids)), self.capacity)
+        if visible not in self._replays:
+            # At the last position, which no token has yet: what the host sizes by it then serves all before it.
+            self._position.fill_(visible - 1)
+            self._replays[visible] = self._record(partial(self._step, visible))
         self._token.fill_(ids[-1])
         self._position.fill_(seen)
-        visible = min(max(_FIRST_GRAPH_KEYS, 2 ** seen.bit_length()), self.capacity)
-        if visible not in self._graphs:
-            self._graphs[visible] = self._capture(visible)
-        graph, logits = self._graphs[visible]
+        return self._replays[visible]()
+
+    def _step(self, visible: int) -> Tensor:
+        later = torch.arange(visible, device=self._position.device) > self._position
+        bias = torch.where(later, -torch.inf, 0.0).to(self.network.head.dtype)[None, None]
+        return self._run(self._token, self._position, OneQuery(bias=bias), visible)
+
+
+def round_length(tokens: int) -> int:
+    """One of few lengths, so that recordings and caches serve many sequences."""
+    return max(_LEAST_ROUND_LENGTH, 1 << (tokens - 1).bit_length())
+
+
+def record_cuda_graph(step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream), sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        # Kernels are compiled and workspaces made on first use, which a capture does not allow.
+        step()
+        graph.capture_begin()
+        result = step()
+        graph.capture_end()
+    torch.cuda.current_stream().wait_stream(stream)
+
+    def replay() -> Tensor:
         graph.replay()
-        return logits
+        return result
 
-    def _capture(self, visible: int) -> tuple[torch.cuda.CUDAGraph, Tensor]:
-        def step() -> Tensor:
-            unwritten = torch.arange(visible, device=self._position.device) > self._position
-            bias = torch.where(unwritten, -torch.inf, 0.0).to(self.network.head.dtype)[None, None]
-            return self._run(self._token, self._position, OneQuery(bias=bias), visible)
-
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream), sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-            # Kernels are compiled and workspaces made on first use, which a capture does not allow.
-            step()
-            graph.capture_begin()
-            logits = step()
-            graph.capture_end()
-        torch.cuda.current_stream().wait_stream(stream)
-        return graph, logits
+    return replay
 
 
-def choose_decoder(network: Network, *, standard: bool, window: int) -> type[Decoder]:
-    """The fastest decoder that is right for the model's blocks."""
-    if standard:
-        return GraphedDecoder if network.head.is_cuda else CachedDecoder
-    return CachedDecoder if _cache_agrees(network, min(_PROBE_TOKENS, window)) else Decoder
+def choose_decoder(network: Network, window: int) -> Callable[[int], Decoder]:
+    """What makes, for a capacity, the fastest decoder that is right for the model's blocks."""
+    if network.block.layout != STANDARD_LAYOUT:
+        if _cache_agrees(network, min(_PROBE_TOKENS, window)):
+            return partial(CachedDecoder, network)
+        warnings.warn(
+            "The block gives other logits with a key-value cache, so each token is computed from all of its context. "
+            "That is right, and slower.",
+            stacklevel=2,
+        )
+        return partial(Decoder, network)
+    record = record_cuda_graph if network.head.is_cuda else network.block.recorder()
+    return partial(CachedDecoder, network) if record is None else partial(ReplayingDecoder, network, record=record)
 
 
 def _cache_agrees(network: Network, length: int) -> bool:

@@ -3,6 +3,7 @@
 import random
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
@@ -15,10 +16,10 @@ from turnout.data.tokenizer import Tokenizer
 from turnout.errors import UserError
 from turnout.hardware import World
 from turnout.inference.commands import MAX_TOKENS
-from turnout.inference.decoding import Decoder, Network, choose_decoder
+from turnout.inference.decoding import Decoder, Network, choose_decoder, round_length
 from turnout.inference.opening import open_model
 from turnout.inference.sampling import Sampler
-from turnout.runs.pretrained import choose_tokenizer
+from turnout.runs.pretrained import choose_tokenizer, was_imported
 
 _KEPT_OF_FULL_WINDOW = 0.75
 """Dropping old tokens moves all the others, which empties the cache. So many go at once, and seldom."""
@@ -34,19 +35,14 @@ class LanguageModel:
         self._network = Network.load(opened)
         standard = opened.recipe.block.options.layout == STANDARD_LAYOUT
 
-        self._imported = opened.state is None or opened.state.recipe["model"]["init_from"] is not None
+        self._imported = was_imported(opened.state)
         longer = self._imported and standard and "seq_len" not in settings.model.model_fields_set
         self.window = max(self.shape.seq_len, self.shape.max_positions if longer else 0)
         """The most tokens that the model sees at once: as many as it was trained on, unless `model.seq_len` is set."""
 
         with torch.inference_mode():
-            self._decoder_class = choose_decoder(self._network, standard=standard, window=self.window)
-        if self._decoder_class is Decoder:
-            warnings.warn(
-                f"The block '{opened.recipe.block.name}' gives other logits with a key-value cache, so each token "
-                "is computed from all of its context. That is right, and slower.",
-                stacklevel=2,
-            )
+            self._make_decoder = choose_decoder(self._network, self.window)
+        self._idle: list[Decoder] = []
         known = list(self._tokenizer.vocabulary().values()) if self._tokenizer else range(self.shape.vocab_size)
         unknown = np.setdiff1d(np.arange(self.shape.vocab_size), known, assume_unique=True)
         self._unknown = torch.as_tensor(unknown, device=opened.device.torch)
@@ -97,17 +93,27 @@ class LanguageModel:
         return self._network.logits(self._network.hidden_of_all(ids))
 
     def _sample(self, context: list[int], count: int, sampler: Sampler, chance: random.Random) -> Iterator[int]:
-        decoder, seen = self._decoder_class(self._network, min(len(context) + count, self.window)), 0
-        for _ in range(count):
-            if len(context) > self.window:
-                context, seen = context[-max(1, int(self.window * _KEPT_OF_FULL_WINDOW)) :], 0
-            # The mode ends before each yield, or it would reach into the caller's code.
-            with torch.inference_mode():
-                logits = decoder.next_logits(context, seen)
-                token = sampler.pick(logits.index_fill_(0, self._unknown, -torch.inf), chance)
-            seen = len(context)
-            context.append(token)
-            yield token
+        decoder, seen = self._take_decoder(min(round_length(len(context) + count), self.window)), 0
+        try:
+            for _ in range(count):
+                if len(context) > self.window:
+                    context, seen = context[-max(1, int(self.window * _KEPT_OF_FULL_WINDOW)) :], 0
+                # The mode ends before each yield, or it would reach into the caller's code.
+                with torch.inference_mode():
+                    logits = decoder.next_logits(context, seen)
+                    token = sampler.pick(logits.index_fill_(0, self._unknown, -torch.inf), chance)
+                seen = len(context)
+                context.append(token)
+                yield token
+        finally:
+            self._idle = [decoder]
+
+    def _take_decoder(self, capacity: int) -> Decoder:
+        """The last sample's decoder, with its recordings, if that sample is over and had room enough."""
+        with suppress(IndexError):
+            if (decoder := self._idle.pop()).capacity >= capacity:
+                return decoder
+        return self._make_decoder(capacity)
 
     def _encode(self, prompt: str) -> list[int]:
         tokenizer = self.tokenizer

@@ -24,7 +24,7 @@ from turnout.interop.repository import CONFIG, INDEX, WEIGHTS
 from turnout.interop.tensors import Link, link_tensors
 from turnout.runs.checkpoint import Checkpoint
 from turnout.runs.folder import sync
-from turnout.runs.pretrained import choose_tokenizer, open_run, was_imported
+from turnout.runs.pretrained import Pretrained, choose_tokenizer, open_run, was_imported
 
 SHARD_BYTES = 5 * 10**9
 _PIECE_ELEMENTS = 2**22
@@ -39,7 +39,7 @@ def export_run(run: Path, folder: Path, dtype_name: str, tokenizer_name: str) ->
         raise UserError(f"There is no dtype '{dtype_name}'. {suggestion(dtype_name, DTYPES)}")
     with _filling(folder) as draft:
         saved = open_run(run)
-        shape = saved.state.shape
+        model, shape = Pretrained.of(saved), saved.state.shape
         if saved.state.block_layout != STANDARD_LAYOUT:
             raise UserError(
                 f"{run} was trained with the block {saved.state.recipe['block']['name']}, which no Transformers "
@@ -48,10 +48,10 @@ def export_run(run: Path, folder: Path, dtype_name: str, tokenizer_name: str) ->
             )
         architecture = architecture_for(shape)
         links = link_tensors(architecture, shape)
-        saved.check_parameters({link.parameter for link in links if link.parameter})
-        tokenizer = choose_tokenizer(saved.tokenizer, tokenizer_name, shape)
+        model.check_parameters({link.parameter for link in links if link.parameter})
+        tokenizer = choose_tokenizer(model.tokenizer, tokenizer_name, shape)
 
-        _write_weights(draft, saved, links, dtype)
+        _write_weights(draft, model, links, dtype)
         if tokenizer is None:
             warnings.warn(f"{run} records no tokenizer, so none is written. --tokenizer names one.", stacklevel=2)
         else:
@@ -94,7 +94,7 @@ def _filling(folder: Path) -> Iterator[Path]:
                 folder.rmdir()
 
 
-def _write_weights(folder: Path, saved: Checkpoint, links: Sequence[Link], dtype: torch.dtype) -> None:
+def _write_weights(folder: Path, model: Pretrained, links: Sequence[Link], dtype: torch.dtype) -> None:
     sizes = {link.name: math.prod(link.shape) * dtype.itemsize for link in links}
     shards: list[list[Link]] = []
     room = 0
@@ -105,17 +105,17 @@ def _write_weights(folder: Path, saved: Checkpoint, links: Sequence[Link], dtype
         shards[-1].append(link)
         room -= sizes[link.name]
     if len(shards) == 1:
-        _write_file(folder / WEIGHTS, saved, links, dtype)
+        _write_file(folder / WEIGHTS, model, links, dtype)
         return
     places: dict[str, str] = {}
     for number, shard in enumerate(shards, start=1):
         name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        _write_file(folder / name, saved, shard, dtype)
+        _write_file(folder / name, model, shard, dtype)
         places |= {link.name: name for link in shard}
     _write_json(folder / INDEX, {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places})
 
 
-def _write_file(path: Path, saved: Checkpoint, links: Sequence[Link], dtype: torch.dtype) -> None:
+def _write_file(path: Path, model: Pretrained, links: Sequence[Link], dtype: torch.dtype) -> None:
     """A safetensors file: the length of a JSON header, the header, and each tensor's bytes.
 
     The library's own writer needs all of a file's tensors in memory at once.
@@ -130,14 +130,14 @@ def _write_file(path: Path, saved: Checkpoint, links: Sequence[Link], dtype: tor
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for link in links:
-            pieces = _pieces(saved, link)
+            pieces = _pieces(model, link)
             for piece in [torch.cat(list(pieces)).t()] if link.transposed else pieces:
                 if dtype == torch.float16 and piece.abs().max() > torch.finfo(dtype).max:
                     raise UserError(f"{link.parameter} has values that are too large for fp16. Export bf16 or fp32.")
                 file.write(piece.to(dtype).contiguous().view(torch.uint8).numpy().data)
 
 
-def _pieces(saved: Checkpoint, link: Link) -> Iterator[Tensor]:
+def _pieces(model: Pretrained, link: Link) -> Iterator[Tensor]:
     """A tensor's rows in fp32, some at a time."""
     row_shape = link.parameter_shape[1:]
     step = max(1, _PIECE_ELEMENTS // math.prod(row_shape))
@@ -145,7 +145,7 @@ def _pieces(saved: Checkpoint, link: Link) -> Iterator[Tensor]:
         for first in run[::step]:
             piece = torch.zeros(min(step, run.stop - first), *row_shape)
             if link.parameter is not None:
-                saved.load([Weight(link.parameter, link.parameter_shape, piece, (first, *(0 for _ in row_shape)))])
+                model.load([Weight(link.parameter, link.parameter_shape, piece, (first, *(0 for _ in row_shape)))])
             yield piece
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from turnout.contracts.mesh import Weight
+from turnout.data.files import reading
 from turnout.data.tokenizer import Tokenizer, load_tokenizer
 from turnout.errors import UserError
 from turnout.model.shape import ModelShape
@@ -32,8 +33,13 @@ class Pretrained:
 
     @staticmethod
     def of(saved: Checkpoint, fingerprint: str | None = None) -> "Pretrained":
+        def load(boxes: Sequence[Weight]) -> None:
+            # A run that is still training may have pruned this checkpoint since it was verified.
+            with reading(saved.path):
+                saved.load(boxes)
+
         fingerprint = fingerprint or digest(saved.path / MANIFEST)[:16]
-        return Pretrained(saved.state.shape, saved.tokenizer, fingerprint, saved.check_parameters, saved.load)
+        return Pretrained(saved.state.shape, saved.tokenizer, fingerprint, saved.check_parameters, load)
 
 
 def is_run(path: Path) -> bool:

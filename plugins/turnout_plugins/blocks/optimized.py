@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -19,9 +20,10 @@ from turnout.api import (
     ModelShape,
     Norm,
     Precision,
+    Recorder,
 )
 from turnout_plugins.blocks.standard import MLP, SelfAttention, Standard, StandardBlock
-from turnout_plugins.kernels import activation, linear, norm, rope
+from turnout_plugins.kernels import activation, block_norm, heads, linear, norm, rope
 from turnout_plugins.kernels.attention import NativeAttention
 from turnout_plugins.kernels.op import Function
 from turnout_plugins.kernels.selection import WithKernels
@@ -35,14 +37,17 @@ class Operations:
     activation: Function
     rope: Function
     linear: Function
+    heads: Function | None
+    """The whole way from the stream to attention, where that does not read a packed projection."""
 
     @classmethod
     def choose(cls, native: Collection[str]) -> Self:
         return cls(
-            norm.add_norm if "add_norm" in native else norm.reference,
+            partial(block_norm.add_norm, "centered_norm" in native) if "add_norm" in native else norm.reference,
             activation.project_activation if "activation" in native else activation.reference,
             rope.rope if "rope" in native else rope.reference,
             linear.linear if "linear" in native else linear.reference,
+            heads.project_heads if "heads" in native else None,
         )
 
 
@@ -72,12 +77,16 @@ class FusedAttention(SelfAttention):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         run, shape, qkv = self.operations, self.shape, self.qkv
-        packed = run.linear(x.contiguous(), _cast(qkv.weight, x), _cast(qkv.bias, x))
-        packed = packed.view(*x.shape[:2], -1, shape.group + 2, shape.head_dim)
-        if shape.positions == "rope":
-            packed = run.rope(packed, context.positions.contiguous(), shape.rope_theta, False)
-        mixed = self.attend.packed(packed, context).flatten(2).contiguous()
-        out: Tensor = run.linear(mixed, _cast(self.out.weight, x), None)
+        projection = x.contiguous(), _cast(qkv.weight, x), _cast(qkv.bias, x)
+        if run.heads is not None:
+            query, key, value = run.heads(*projection, context.positions, shape)
+            mixed = self.attend(query, key, value, context)
+        else:
+            packed = run.linear(*projection).view(*x.shape[:2], -1, shape.group + 2, shape.head_dim)
+            if shape.positions == "rope":
+                packed = run.rope(packed, context.positions.contiguous(), shape.rope_theta, False)
+            mixed = self.attend.packed(packed, context)
+        out: Tensor = run.linear(mixed.flatten(2).contiguous(), _cast(self.out.weight, x), None)
         return out
 
 
@@ -102,7 +111,8 @@ class OptimizedBlock(StandardBlock):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         add_norm, x = self.operations.add_norm, x.contiguous()
-        _, normed, _ = add_norm(x, *_NO_BRANCH, *_norm(self.attention_norm, context.dtype))
+        stream, normed, _ = add_norm(x, *_NO_BRANCH, *_norm(self.attention_norm, context.dtype))
+        x = x if stream is None else stream
         mixed = self.attention(normed, context).contiguous()
         dropout = _dropout(self.attention_dropout, context)
         x, normed, _ = add_norm(x, mixed, self.attention.out.bias, *dropout, *_norm(self.mlp_norm, context.dtype))
@@ -155,9 +165,15 @@ class Optimized(WithKernels, Standard):
         operations = ["add_norm", "activation", "rope"]
         if device.type == "cpu":
             operations += ["linear", "attention"] if self.attention == "auto" else ["linear"]
+        else:
+            operations += ["linear", "heads", "centered_norm"]
         resolved = super().resolve(device, precision).select("block", operations, device, precision)
         # `auto` is the only name that the native back end has.
         return resolved.model_copy(update={"attention": "auto"}) if "attention" in resolved._native else resolved
+
+    def prefers_compile(self, device: Device) -> bool:
+        """Kernels leave the compiler nothing to fuse."""
+        return not self._native and super().prefers_compile(device)
 
     def kernels_in_use(self) -> dict[str, str]:
         return super().kernels_in_use() | self._in_use
@@ -179,3 +195,8 @@ class Optimized(WithKernels, Standard):
 
     def linear(self) -> Function:
         return Operations.choose(self._native).linear
+
+    def recorder(self) -> Recorder | None:
+        from turnout_plugins.kernels.cpu.recording import record
+
+        return record if "linear" in self._native else None
