@@ -3,3 +3,4 @@
 #   turnout compare experiment-precision --vary precision=full,default,pure --nproc 2 --out runs/precision
 extends: experiment-blocks
 precision: {dtype: bf16}
+train: {steps: 100}

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from turnout import UserError
+from turnout.comparison.runner import run_trial
 from turnout.comparison.trials import plan_trials
 from turnout.comparison.variants import grid
 from turnout.recipe.layers import built_in_recipes
@@ -79,6 +80,13 @@ def test_whatever_could_change_a_result_gives_a_trial_another_folder(recipe):
         file.write_text(file.read_text() + "# one more line\n")
         folders.append(folder())
     assert len(set(folders)) == len(folders)
+
+
+def test_a_recipe_that_is_edited_during_a_comparison_trains_no_further_variant(recipe):
+    (trial,) = plan_trials(grid([], 1)[0], load_recipe(recipe), 1, recipe.parent / "runs")
+    recipe.write_text(recipe.read_text() + "seed: 5\n")
+    with pytest.raises(UserError, match="changed while the comparison ran"):
+        run_trial(trial, str(recipe), [])
 
 
 @pytest.mark.parametrize(

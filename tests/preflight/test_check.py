@@ -2,7 +2,7 @@ import json
 
 import pytest
 import yaml
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from tests.support.commands import turnout, write_recipe
@@ -17,6 +17,7 @@ class Layer(torch.nn.Module):
     def __init__(self, width, hidden, routes):
         super().__init__()
         self.up, self.down, self.routes = torch.nn.Linear(width, hidden), torch.nn.Linear(hidden, width), routes
+        self.slopes = torch.arange(4).exp2().tolist()
 
     def forward(self, x, context):
         if self.routes and x.sum() > 0:
@@ -109,11 +110,11 @@ def test_a_third_partys_block_is_sized_layer_by_layer_from_its_own_code(tmp_path
     assert wide.memory.largest["activations"] - narrow.memory.largest["activations"] == 12 * 16 * 1000 * 4
 
     routed = check(recipe, "block.routes=true")
-    assert routed.memory is None and routed.fits is None and "needs real values" in routed.notes[0]
+    assert routed.memory is None and routed.fits is None and "memory is not estimated" in routed.notes[0]
     assert routed.parameters == narrow.parameters
 
 
-@settings(max_examples=12)
+@settings(max_examples=12, phases=[Phase.generate])
 @given(
     recipe=st.sampled_from(["gpt2-124m", "gpt2-1.3b", "llama-1b"]),
     gpu=st.sampled_from(["T4", "A100-40GB", "H100"]),

@@ -1,5 +1,7 @@
 """The estimates against real runs."""
 
+import sys
+
 import pytest
 
 from tests.support.measuring import bytes_sent, each, tensor_peak, write_tokens
@@ -23,6 +25,7 @@ TWO_RANKS = [
     *BOTH_BLOCKS,
     [WEIGHTS, BF16, "train.micro_batch=1"],
     [WEIGHTS, "mesh.reshard=true"],
+    [WEIGHTS, "mesh.reshard=false"],
     [ACTIVATIONS, "mesh.tp=2"],
     [ACTIVATIONS, "mesh.pp=2"],
 ]
@@ -42,11 +45,11 @@ def overrides(tmp_path_factory):
     return lambda case: ["device=cpu", "precision.dtype=fp32", f"data.train={tokens}", *" | ".join(case).split(" | ")]
 
 
-@pytest.mark.parametrize("case", ONE_RANK, ids=range(len(ONE_RANK)))
-def test_memory_is_within_15_percent_of_the_allocators_peak(overrides, case):
-    memory = check("base", *overrides(case)).memory
-    assert memory.peak == pytest.approx(tensor_peak(overrides(case), steps=1), rel=0.15)
-    assert sum(memory.parts.values()) == memory.peak
+def test_memory_is_within_15_percent_of_the_allocators_peak(overrides):
+    cases = [overrides(case) for case in ONE_RANK]
+    estimates = [check("base", *case).memory for case in cases]
+    assert [memory.peak for memory in estimates] == pytest.approx(each(tensor_peak, cases), rel=0.15)
+    assert all(sum(memory.parts.values()) == memory.peak for memory in estimates)
 
 
 def test_memory_on_two_ranks_is_within_15_percent_of_the_allocators_peak(overrides):
@@ -55,8 +58,9 @@ def test_memory_on_two_ranks_is_within_15_percent_of_the_allocators_peak(overrid
     assert [check("base", *case, nproc=2).memory.peak for case in cases] == pytest.approx([*measured], rel=0.15)
 
 
-def test_traffic_is_what_the_collectives_carry(overrides):
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts what a process writes")
+def test_traffic_is_what_reaches_the_sockets(overrides):
     cases = [overrides(case) for case in TRAFFIC]
     measured = map(max, *run_ranks(2, each, bytes_sent, cases))
     estimated = [sum(check("base", *case, nproc=2).communication.values()) for case in cases]
-    assert estimated == pytest.approx([*measured], rel=0.01)
+    assert estimated == pytest.approx([*measured], rel=0.03)

@@ -1,14 +1,13 @@
 """What a real run allocates and sends, against which the estimates of `turnout check` are held."""
 
+import gc
 from itertools import accumulate
-from types import MappingProxyType
 
 import numpy as np
+import psutil
 import torch
 import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from turnout.api import Batch, World
 from turnout.hardware import find_device
@@ -38,56 +37,26 @@ def take_step(job, step):
     train_step(job, step, Batch.from_windows(windows, keys=keys)).outcome()
 
 
-def tensor_peak(overrides, steps=2):
-    """The most bytes that PyTorch's allocator had out at once on this rank, through assembly and some steps."""
+def tensor_peak(overrides):
+    """The most bytes that PyTorch's allocator had out at once on this rank, through assembly and a step."""
     plan = this_ranks_plan(overrides)
+    gc.collect()  # What an earlier measurement left must not be counted as freed by this one.
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        job = assemble(plan)
-        for step in range(1, steps + 1):
-            take_step(job, step)
+        take_step(assemble(plan), 1)
     events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     return max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
 
 
-class _Sent(TorchDispatchMode):
-    """Adds up what a rank sends to the only other one."""
-
-    SHARES = MappingProxyType(
-        {
-            "send": (0, 1),
-            "allreduce_": (0, 1),
-            "all_reduce": (0, 1),
-            "allgather_": (1, 1),
-            "_allgather_base_": (1, 1),
-            "all_gather_into_tensor": (0, 1),
-            "_reduce_scatter_base_": (1, 0.5),
-            "reduce_scatter_tensor": (0, 0.5),
-            "alltoall_base_": (1, 0.5),
-        }
-    )
-    """For each collective, the argument that is its input, and the share of that which leaves the rank."""
-
-    def __init__(self):
-        super().__init__()
-        self.bytes = 0
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        if any(kind is not torch.Tensor for kind in types):
-            return NotImplemented
-        if "c10d" in operation.namespace and (name := operation.overloadpacket.__name__) in self.SHARES:
-            argument, share = self.SHARES[name]
-            self.bytes += share * sum(tensor.nbytes for tensor in tree_leaves(args[argument]))
-        return operation(*args, **kwargs or {})
-
-
 def bytes_sent(overrides):
-    """In the second step of a run on two ranks."""
-    job = assemble(this_ranks_plan(overrides))
+    """What this rank writes to its sockets in the second step of a run, by the kernel's count. Linux only."""
+    job, process = assemble(this_ranks_plan(overrides)), psutil.Process()
     take_step(job, 1)
-    with _Sent() as sent:
-        take_step(job, 2)
-    return sent.bytes
+    before = process.io_counters().write_chars
+    take_step(job, 2)
+    return process.io_counters().write_chars - before
 
 
 def each(measure, cases):
+    """Tables and scratch that a process makes once would swamp a test's small model, so a first run is not kept."""
+    measure(cases[0])
     return [measure(overrides) for overrides in cases]

@@ -9,7 +9,6 @@ import typer
 from turnout import comparison
 from turnout.cli.arguments import NprocOption
 from turnout.errors import Interrupted, UserError
-from turnout.runs.folder import RunFolder
 
 
 def compare(
@@ -53,5 +52,7 @@ def compare(
 def _names_runs(first: str, others: list[str], *, varied: bool) -> bool:
     """A folder may share its name with a built-in recipe, so where something is varied only a run counts."""
     if varied:
+        from turnout.runs.folder import RunFolder
+
         return RunFolder(Path(first)).metrics.exists()
     return any(Path(word).is_dir() or "=" not in word for word in others) or Path(first).is_dir()

@@ -104,7 +104,7 @@ def png(comparison: Comparison) -> bytes:
     """Loss, gap, speed and memory. The names beside the bars are the legend for all four."""
     bars = 0.3 * len(comparison.variants) + 0.3
     with _figure(10, 4.5 + bars, 0.14) as figure:
-        heading, curves, costs = figure.subfigures(3, 1, height_ratios=[0.75, 3.3, bars + 0.45])
+        heading, curves, costs = figure.subfigures(3, squeeze=False, height_ratios=[0.75, 3.3, bars + 0.45]).flat
         heading.text(0.014, 0.48, _shortened(comparison.title, 80), size=14, weight="bold")
         heading.text(0.014, 0.12, _shortened(comparison.description, 125), color=_MUTED)
         loss, gap = curves.subplots(1, 2)
@@ -112,7 +112,8 @@ def png(comparison: Comparison) -> bytes:
         loss.set_title("Loss" + (" (dots: validation)" if any(r.curves.val_loss for r in comparison.variants) else ""))
         draw_gap(gap, comparison)
         gap.set_title("Difference from the baseline" + (" (band: seed noise)" if comparison.seed_noise else ""))
-        _draw_costs(*costs.subplots(1, 2, sharey=True, width_ratios=[3, 2]), comparison)
+        speed, memory = costs.subplots(1, 2, sharey=True, width_ratios=[3, 2])
+        _draw_costs(speed, memory, comparison)
         file = io.BytesIO()
         figure.savefig(file, format="png", dpi=140)
     return file.getvalue()

@@ -12,6 +12,8 @@ from rich.console import Console
 from rich.text import Text
 
 from turnout.comparison.trials import Trial
+from turnout.errors import UserError
+from turnout.recipe.recipe import load_recipe
 from turnout.runs.folder import RunFolder
 from turnout.runs.launcher import launch
 from turnout.runs.report import Summary
@@ -26,13 +28,16 @@ def saved_step(trial: Trial) -> int:
     return Summary.from_json(summary.read_bytes()).step if summary.exists() else 0
 
 
-def run_trial(trial: Trial, arguments: Sequence[str]) -> None:
-    """Make the launches that are left. `arguments` are the recipe and the overrides that all variants share."""
-    own = [*trial.variant.overrides, f"seed={trial.seed}", f"run_dir={trial.folder}"]
+def run_trial(trial: Trial, recipe: str, overrides: Sequence[str]) -> None:
+    """Make the launches that are left. `overrides` are those that all variants share."""
+    overrides = [*overrides, *trial.variant.overrides]
+    arguments = ["train", "--quiet", "--", recipe, *overrides, f"seed={trial.seed}", f"run_dir={trial.folder}"]
     for part in trial.launches:
         if saved_step(trial) < part.stop:
+            if load_recipe(recipe, overrides).to_dict() != trial.recipe:
+                raise UserError(f"{recipe} changed while the comparison ran. Undo that, or run the command again.")
             stop = [] if part is trial.launches[-1] else [f"train.stop_at={part.stop}"]
-            launch(["train", "--quiet", "--", *arguments, *own, *stop], trial.variant.nproc, part.nodes)
+            launch([*arguments, *stop], trial.variant.nproc, part.nodes)
 
 
 @contextmanager

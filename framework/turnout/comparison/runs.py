@@ -41,13 +41,11 @@ class Run:
             recipe, lines = yaml.safe_load(folder.recipe.read_bytes()), folder.read_metrics()
             shape = ModelShape(**{field.name: recipe["model"][field.name] for field in fields(ModelShape)})
             speed = Summary.from_json(folder.summary.read_bytes()).speed if folder.summary.exists() else None
-            series = (
-                np.array([line.get(key) for line in lines], float) for key in ("loss", "val_loss", "step_seconds")
-            )
-            run = cls(path, recipe, shape, speed, *series, sum(line["skipped"] for line in lines))
+            loss, val_loss, seconds = (_series(lines, key) for key in ("loss", "val_loss", "step_seconds"))
+            run = cls(path, recipe, shape, speed, loss, val_loss, seconds, sum(line["skipped"] for line in lines))
             whole = run.ranks and run.step_tokens and [line["step"] for line in lines] == [*range(1, len(lines) + 1)]
         except (OSError, ValueError, LookupError, TypeError, yaml.YAMLError) as error:
-            reason = "it has no recipe.yaml" if not folder.recipe.exists() else f"{type(error).__name__}: {error}"
+            reason = "it has no recipe.yaml" if not folder.recipe.exists() else repr(error)[:80]
             raise UserError(
                 f"{path} cannot be read as a run ({reason}). Give the run_dir of a finished run."
             ) from error
@@ -78,3 +76,7 @@ class Run:
         """What the first steps took beyond the usual time. Compiling falls here."""
         first = self.seconds[: -len(self.steady_seconds)]
         return max(0.0, float((first - np.median(self.steady_seconds)).sum()))
+
+
+def _series(lines: list[dict[str, Any]], key: str) -> Series:
+    return np.array([line.get(key) for line in lines], float)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 from turnout.comparison.analysis import analyse
@@ -10,7 +11,7 @@ from turnout.comparison.output import claimed, write_report
 from turnout.comparison.report import Comparison, Result
 from turnout.comparison.runner import progress, run_trial, saved_step
 from turnout.comparison.runs import Run
-from turnout.comparison.table import print_table
+from turnout.comparison.table import gist, print_table
 from turnout.comparison.trials import Trial, plan_trials
 from turnout.comparison.variants import MAX_VARIANTS, Variant, grid
 from turnout.errors import RunError, UserError
@@ -56,7 +57,7 @@ def compare_variants(
     with claimed(out):
         # Seed by seed, so that a machine that drifts is not slower for one variant alone.
         queue = [trial for same_seed in zip(*trials.values(), strict=True) for trial in same_seed]
-        runs = _train(queue, [recipe, *overrides], errors, say, quiet=quiet)
+        runs = _train(queue, partial(run_trial, recipe=recipe, overrides=overrides), errors, say, quiet=quiet)
         outcomes = [_outcome(variant, trials.get(variant.name, []), runs, errors) for variant in variants]
         varied = " and ".join(variants[0].settings) or "seed"
         return _report(analyse(f"{Path(recipe).name.removesuffix('.yaml')} by {varied}", outcomes), out, quiet=quiet)
@@ -78,7 +79,7 @@ def compare_folders(folders: Sequence[Path], out: Path, *, quiet: bool) -> Compa
 
 
 def _train(
-    queue: Sequence[Trial], arguments: Sequence[str], errors: dict[str, str], say: _Say, *, quiet: bool
+    queue: Sequence[Trial], train: Callable[[Trial], None], errors: dict[str, str], say: _Say, *, quiet: bool
 ) -> dict[Path, Run]:
     """The runs that finish, by folder. A variant's first failure is added to `errors`, and ends that variant."""
     runs, several_seeds = {}, len(queue) > len({trial.variant.name for trial in queue})
@@ -90,11 +91,11 @@ def _train(
         try:
             done = saved_step(trial)
             with nullcontext() if quiet else progress(trial, label, say):
-                run_trial(trial, arguments)
+                train(trial)
             runs[trial.folder] = run = Run.read(trial.folder)
         except (UserError, RunError) as error:
             errors[name] = str(error)
-            say(f"{label}: failed: {errors[name].splitlines()[-1]}")
+            say(f"{label}: failed: {gist(str(error))}")
             continue
         history = "finished earlier" if done >= len(run.loss) else f"resumed at step {done}" if done else "finished"
         say(f"{label}: {history}, loss {run.loss[-1]:.4f}")

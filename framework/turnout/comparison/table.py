@@ -30,7 +30,7 @@ def _maybe(value: float | None, form: str) -> str | None:
     return None if value is None else form.format(value)
 
 
-def small(value: float, sign: str = "") -> str:
+def _small(value: float, sign: str = "") -> str:
     """A gap, which may be of any magnitude."""
     return "0" if value == 0 else f"{value:{sign}.4f}" if abs(value) >= 1e-3 else f"{value:{sign}.1e}"
 
@@ -41,14 +41,16 @@ def _ratio(figures: Figures) -> str:
 
 
 def _verdict(figures: Figures) -> str | None:
-    return figures.noise and f"{small(figures.noise.gap, '+')}, {'inside' if figures.noise.inside else 'OUTSIDE'} noise"
+    if (noise := figures.noise) is None:
+        return None
+    return f"{_small(noise.gap, '+')}, {'inside' if noise.inside else 'OUTSIDE'} noise"
 
 
 _COLUMNS = (
     Column("Final loss", "loss", lambda f: _maybe(f.loss, "{:.4f}")),
     Column("Val loss", "loss", lambda f: _maybe(f.val_loss, "{:.4f}")),
-    Column("Largest gap", "loss", lambda f: None if f.max_loss_gap is None else small(f.max_loss_gap), relative=True),
-    Column("Seed noise", "seeds", lambda f: f.noise and small(f.noise.noise)),
+    Column("Largest gap", "loss", lambda f: None if f.max_loss_gap is None else _small(f.max_loss_gap), relative=True),
+    Column("Seed noise", "seeds", lambda f: _small(f.noise.noise) if f.noise else None),
     Column("Final gap", "seeds", _verdict, relative=True),
     Column("Tokens/s", "speed", lambda f: f"{f.tokens_per_second:,.0f}"),
     Column("MFU", "speed", lambda f: _maybe(f.mfu, "{:.1%}")),
@@ -82,6 +84,11 @@ def legend(comparison: Comparison) -> list[str]:
     return [*comparison.notes, *lines] if comparison.finished else []
 
 
+def gist(error: str) -> str:
+    """An error without its traceback, which the page and the JSON keep."""
+    return error.splitlines()[-1] if "Traceback (most recent call last)" in error else error
+
+
 def print_table(comparison: Comparison) -> None:
     """In one piece where the terminal is wide enough, and otherwise in as few as fit."""
     console = Console(highlight=False)
@@ -103,7 +110,9 @@ def print_table(comparison: Comparison) -> None:
         console.print(_table(comparison, piece))
     console.line()
     for result in comparison.failed:
-        console.print(Text(printable(f"{result.name} {result.status}: {result.error}"), "red"), soft_wrap=True)
+        console.print(
+            Text(printable(f"{result.name} {result.status}: {gist(str(result.error))}"), "red"), soft_wrap=True
+        )
     for line in legend(comparison):
         console.print(Text(printable(line), "dim"), soft_wrap=True)
 
@@ -126,7 +135,7 @@ def markdown(comparison: Comparison) -> str:
         [":--", *["--:"] * len(shown)],
         *([_literal(result.name), *cells(comparison, result, shown)] for result in comparison.variants),
     ]
-    failures = [f"{r.name} {r.status}: {str(r.error).splitlines()[-1]}" for r in comparison.failed]
+    failures = [f"{result.name} {result.status}: {gist(str(result.error))}" for result in comparison.failed]
     paragraphs = [
         f"**{_literal(comparison.title)}**: {_literal(comparison.description)}",
         "\n".join(f"| {' | '.join(row)} |" for row in rows),

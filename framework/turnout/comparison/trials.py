@@ -34,6 +34,8 @@ class Trial:
     """One run of a comparison."""
 
     variant: Variant
+    recipe: dict[str, Any]
+    """As it was when the comparison began."""
     seed: int
     folder: Path
     launches: tuple[Launch, ...]
@@ -56,8 +58,8 @@ def plan_trials(variant: Variant, recipe: Recipe, seeds: int, runs: Path) -> lis
 
     key = _digest(json.dumps([variant.settings, variant.nproc, _conditions(plan)]).encode())
     slug = re.sub(r"[^A-Za-z0-9.=+]+", "-", variant.name).strip("-.")[:80]
-    first = recipe.settings.seed
-    return [Trial(variant, seed, runs / f"{slug}-seed{seed}-{key}", launches) for seed in range(first, first + seeds)]
+    numbers = range(recipe.settings.seed, recipe.settings.seed + seeds)
+    return [Trial(variant, recipe.to_dict(), seed, runs / f"{slug}-seed{seed}-{key}", launches) for seed in numbers]
 
 
 def _conditions(plan: Plan) -> dict[str, Any]:

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-import torch
 from pydantic import ValidationError
 
 from turnout.contracts.partitioner import Partitioner, Sampling
@@ -14,12 +13,12 @@ from turnout.data.sources import agreed_tokenizer
 from turnout.data.tokenizer import Tokenizer
 from turnout.errors import UserError
 from turnout.hardware import World
-from turnout.model.initial import distributions, model_on_meta
+from turnout.model.initial import distributions
 from turnout.preflight.memory import estimate_memory
 from turnout.preflight.report import Memory, Preflight, Target
 from turnout.preflight.share import Share
 from turnout.preflight.target import target_device, target_world
-from turnout.preflight.trace import NEEDS_VALUES, without_memory
+from turnout.preflight.trace import model_to_trace
 from turnout.preflight.traffic import estimate_traffic
 from turnout.recipe.recipe import Recipe
 from turnout.runs.checkpoint import STATE, State, list_checkpoints
@@ -38,15 +37,17 @@ def inspect_run(recipe: Recipe, nodes: int, nproc: int, gpu: str | None, gibibyt
     device, notes = target_device(settings.device, world, gpu, gibibytes)
     plan = make_plan(recipe, world, device, open_data=open_data if settings.data.train else _no_data)
     state = _partitioner(plan, {}).state_dict()
-    block, loss, memory = plan.block, plan.loss, None
-    with without_memory():
-        model = model_on_meta(plan.shape, plan.precision, block, block.attention_backend(), loss, torch.device("cpu"))
-        distributions(model)
-        share = Share.of(plan, model)
-        try:
+    model, without_memory = model_to_trace(plan)
+    distributions(model)
+    share, memory = Share.of(plan, model), None
+    try:
+        with without_memory:
             memory = estimate_memory(plan, model, share)
-        except NEEDS_VALUES as error:
-            notes.append(f"Warning: memory is not estimated, since a plugin needs real values: {error}")
+    except Exception as error:
+        notes.append(
+            "Warning: memory is not estimated. Run on tensors that have no values, a plugin raised "
+            f"{type(error).__name__}: {error}"
+        )
     parameters = sum(map(math.prod, share.whole.values()))
     return Preflight(
         target=Target(nodes, nproc, device.type, device.name, device.memory),
@@ -58,7 +59,7 @@ def inspect_run(recipe: Recipe, nodes: int, nproc: int, gpu: str | None, gibibyt
         micro_batch=plan.micro_batch,
         micro_batches=share.passes,
         memory=memory,
-        fits=memory and memory.peak <= device.memory,
+        fits=memory.peak <= device.memory if memory else None,
         communication=estimate_traffic(plan, share),
         resume_nodes=list(_resume_nodes(plan, state)),
         header=describe(plan, parameters),

@@ -43,7 +43,7 @@ class _Ledger:
 
 @dataclass(eq=False)
 class _Unit:
-    """Parameters that are gathered and reduced together: a block's, or all those outside the blocks."""
+    """Parameters that are gathered and reduced together: a block's, those outside the blocks, or all."""
 
     elements: int
     gathered: bool = False
@@ -58,10 +58,11 @@ class _Step:
 
     def __init__(self, plan: Plan, share: Share, costs: Costs, place: int) -> None:
         self._plan, self._share, self._costs, self._place = plan, share, costs, place
-        self._ledger, self._root = _Ledger(), _Unit(share.elements(share.ends(place)))
-        layers = [layer for stage in share.layers(place) for layer in stage]
-        self._blocks = [(_Unit(share.elements(share.blocks[layer])), costs.blocks[layer]) for layer in layers]
         self._narrow, self._alone = plan.precision.parameter.itemsize, plan.world.size == 1
+        at_once = plan.layout.gathers_at_once and not self._alone
+        self._ledger, self._root = _Ledger(), _Unit(share.elements(share.held(place) if at_once else share.ends(place)))
+        self._layers = [layer for stage in share.layers(place) for layer in stage]
+        self._units = [_Unit(0 if at_once else share.elements(share.blocks[layer])) for layer in self._layers]
         self._stream = share.samples * share.rows * plan.shape.d_model * plan.precision.residual.itemsize
         self._buffers: Counter[str] = Counter()
 
@@ -88,15 +89,15 @@ class _Step:
     def _pass(self, number: int) -> None:
         share, ledger, costs, layout = self._share, self._ledger, self._costs, self._plan.layout
         first, last, final = self._place == 0, self._place == layout.stages - 1, number == share.passes - 1
-        kept = sum(cost.forward.change for _, cost in self._blocks) + costs.embedding.forward.change
+        kept = sum(costs.blocks[layer].forward.change for layer in self._layers) + costs.embedding.forward.change
         others = int(kept * (self._in_flight(number) - 1))
         ledger.moment = "the forward pass"
         ledger.change(activations=others)
         self._gather(self._root)
         self._forward(costs.embedding)
-        for unit, cost in self._blocks:
+        for layer, unit in zip(self._layers, self._units, strict=True):
             self._gather(unit)
-            self._forward(cost, self._keys_and_values(forward=True))
+            self._forward(costs.blocks[layer], self._keys_and_values(forward=True))
             self._release(unit, not layout.keeps_gathered)
         self._buffer("gather", 0)
 
@@ -107,13 +108,15 @@ class _Step:
             self._backward(costs.loss, head)
         ledger.moment = "the backward pass"
         ledger.change(activations=self._stream)
-        for index, (unit, cost) in reversed(list(enumerate(self._blocks))):
+        for index, (layer, unit) in reversed(list(enumerate(zip(self._layers, self._units, strict=True)))):
             self._gather(unit)
-            self._buffer("gather", self._arriving(self._blocks[index - 1][0]) if index else 0)
-            self._backward(cost, unit.elements, self._keys_and_values(forward=False))
+            self._buffer("gather", self._arriving(self._units[index - 1]) if index else 0)
+            self._backward(
+                costs.blocks[layer], share.elements(share.blocks[layer]), self._keys_and_values(forward=False)
+            )
             self._reduce(unit, final)
         if first:
-            self._backward(costs.embedding, self._root.elements - head)
+            self._backward(costs.embedding, share.elements(share.ends(self._place)) - head)
         else:
             ledger.change(activations=-costs.embedding.forward.change)
         ledger.change(activations=-self._stream - others)
@@ -153,7 +156,7 @@ class _Step:
         return 0 if unit.gathered or self._plan.layout.parameter_shards == 1 else self._narrow * unit.elements
 
     def _gather(self, unit: _Unit) -> None:
-        if not (self._alone or unit.gathered):
+        if unit.elements and not (self._alone or unit.gathered):
             self._ledger.borrow(communication=self._arriving(unit))
             self._buffer("gather", self._arriving(unit))
             self._ledger.change(working_weights=self._narrow * unit.elements)
@@ -186,7 +189,7 @@ class _Step:
 
     def _collect(self) -> None:
         """One process moves each gradient to an fp32 total after the pass."""
-        for unit in (self._root, *(unit for unit, _ in self._blocks)):
+        for unit in (self._root, *self._units):
             fresh = self._narrow * unit.elements
             if not unit.reduced and self._narrow != _FP32:
                 self._ledger.change(gradients=_FP32 * unit.elements)

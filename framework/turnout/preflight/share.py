@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from itertools import accumulate, count, pairwise
 from typing import Self
 
+from torch import Tensor
+
 from turnout.contracts.mesh import Layout
 from turnout.model.gpt import GPT
 from turnout.training.plan import Plan
@@ -38,7 +40,7 @@ class Share:
     def of(cls, plan: Plan, model: GPT) -> Self:
         layout, split = plan.layout, plan.block.split(plan.shape)
         ways, chunks = layout.feature_shards, layout.sequence_shards
-        names = {parameter: name for name, parameter in model.named_parameters()}
+        names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
         axes = {f"blocks.{n}.{name}": axis for n in model.blocks for name, axis in split.axes.items()} if split else {}
         axes |= dict.fromkeys((names[model.tokens.weight], names[model.projection]), 0)
         whole = {name: tuple(parameter.shape) for parameter, name in names.items()}

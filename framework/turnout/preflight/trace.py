@@ -6,6 +6,7 @@ its own code, and a model of any depth takes the same time.
 
 import weakref
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -13,10 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import (
-    DataDependentOutputException,
-    DynamicOutputShapeException,
     FakeTensorMode,
-    UnsupportedOperatorException,
 )
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -24,17 +22,10 @@ from torch.utils._pytree import tree_leaves
 from turnout.contracts.mesh import Weight
 from turnout.model.batch import Batch
 from turnout.model.gpt import GPT
+from turnout.model.initial import model_on_meta
 from turnout.preflight.share import Share
 from turnout.training.assembly import recomputed
 from turnout.training.plan import Plan
-
-NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException, UnsupportedOperatorException)
-"""What is raised for code whose allocations depend on its tensors' values."""
-
-
-def without_memory() -> FakeTensorMode:
-    """The mode in which to build a model and trace it. Its tensors are on the CPU, whatever the target."""
-    return FakeTensorMode(allow_non_fake_inputs=True)
 
 
 @dataclass(frozen=True)
@@ -68,7 +59,7 @@ class _Meter(TorchDispatchMode):
     """Counts the bytes of the storages that operators return, for as long as they live."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._seen: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._start = self._live = self._peak = 0
 
@@ -94,6 +85,17 @@ class _Meter(TorchDispatchMode):
         phase = Phase(self._peak - self._start, self._live - self._start)
         self._start = self._peak = self._live
         return phase
+
+
+def model_to_trace(plan: Plan) -> tuple[GPT, FakeTensorMode]:
+    """The model on the meta device, and the mode to trace it in, whose tensors are on the CPU for any target."""
+    block, mode = plan.block, FakeTensorMode(allow_non_fake_inputs=True)
+    arguments = plan.shape, plan.precision, block, block.attention_backend(), plan.loss, torch.device("cpu")
+    # Otherwise each parameter is allocated for a moment, and one may be larger than this machine's memory.
+    with suppress(RuntimeError), mode:
+        return model_on_meta(*arguments), mode
+    # Some blocks read the values of their buffers while they are built.
+    return model_on_meta(*arguments), mode
 
 
 def trace_model(plan: Plan, model: GPT, share: Share) -> Costs:

@@ -44,8 +44,10 @@ def _traffic(plan: Plan, share: Share, place: int) -> dict[str, float]:
     keys_and_values = 2 * tokens * shape.n_kv_heads * shape.head_dim // ways * compute
     split = plan.block.split(shape)
     # Each pass through a branch gathers its input and scatters its output. The embedding and the loss do one each.
-    features = layers * 2 * len(split.branches if split else ()) * (forwards + 1) * compute
+    features: float = layers * 2 * len(split.branches if split else ()) * (forwards + 1) * compute
     features += 2 * _FP32 * first + 2 * compute * last
+    if plan.device.type == "cpu":
+        features *= 1.5  # Half of these are scattered sums, and gloo gives each to all ranks first.
     edges = 2 * len(share.layers(place)) - first - last
     return {
         "weights": _others(shards) * gathered * precision.parameter.itemsize,

@@ -21,7 +21,7 @@ from turnout.model.shape import ModelShape
 from turnout.recipe.architecture import model_sizes
 from turnout.recipe.recipe import RECORD, Choice, Recipe
 from turnout.runs.pretrained import Pretrained, open_pretrained
-from turnout.training.sizing import fitting_samples, sample_bytes, state_bytes
+from turnout.training.sizing import fitting_samples, pipeline_bytes, sample_bytes, state_bytes
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Plan:
             sizes = (self.shape, self.layout, self.precision)
             logits = self.recipe.loss.options.holds_logits
             sample = sample_bytes(*sizes, recompute=train.activation_checkpointing, logits=logits)
-            most = fitting_samples(self.device, state_bytes(*sizes), sample)
+            most = fitting_samples(self.device, state_bytes(*sizes) + pipeline_bytes(*sizes, self.rank_batch), sample)
             if self.layout.stages > 1:
                 # A pipeline is idle for much of a step unless it has several micro-batches for each stage.
                 most = min(most, max(1, self.rank_batch // (4 * self.layout.stages)))

@@ -29,6 +29,13 @@ def state_bytes(shape: ModelShape, layout: Layout, precision: Precision) -> int:
     return (stored + gathered + in_use * (4 + precision.reduction.itemsize)) // layout.feature_shards
 
 
+def pipeline_bytes(shape: ModelShape, layout: Layout, precision: Precision, samples: int) -> int:
+    """A pipeline's schedule has a buffer for all that a rank receives in a step, whatever the micro-batch."""
+    stream = samples * shape.seq_len * shape.d_model * precision.residual.itemsize
+    edges = 2 * layout.stages_per_rank if layout.stages > 1 else 0
+    return edges * stream // (layout.sequence_shards * layout.feature_shards)
+
+
 def sample_bytes(shape: ModelShape, layout: Layout, precision: Precision, *, recompute: bool, logits: bool) -> int:
     """The activations that one sample costs one rank, in a block that fuses nothing."""
     narrow = precision.compute.itemsize

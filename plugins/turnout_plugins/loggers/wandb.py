@@ -35,7 +35,7 @@ class _Run(Logger):
         import wandb
 
         configured = wandb.setup().settings
-        mode = configured.mode if options.mode == "auto" else options.mode
+        mode = None if options.mode == "auto" else options.mode
         self._run = wandb.init(
             project=options.project or configured.project or "turnout",
             entity=options.entity,
@@ -45,13 +45,13 @@ class _Run(Logger):
             mode=mode,
             dir=run.folder,
             id=run.run_id,
-            resume="allow" if mode == "online" else None,
+            resume="allow" if (mode or configured.mode) == "online" else None,
             # A run that the caller has open stays the caller's.
             reinit="create_new",
             # The terminal's output, the code and its uncommitted changes stay on this machine.
             settings=wandb.Settings(console="off", save_code=False, disable_git=True, quiet=True),
         )
-        self._run.config.update(dict(run.recipe), allow_val_change=True)
+        self._run.config.update(dict(run.recipe), allow_val_change=True)  # type: ignore[no-untyped-call]
         # W&B drops a row whose own step is not the highest so far, as those after a resume may not be.
         self._run.define_metric("*", step_metric="step")
 
