@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from turnout.api import BlockBuilder, Normal
+from turnout.api import BlockBuilder, Normal, TorchAttention
 from turnout_plugins.blocks.standard import Standard
 
 
@@ -60,3 +60,21 @@ class WrongSplit(Standard):
 
     def split(self, shape):
         return replace(super().split(shape), **self.changes)
+
+
+class WithOwnAttention(Standard):
+    def build(self, shape, layer, attention):
+        def attend(query, key, value, context):
+            return TorchAttention().attend(query, key, value, context.mask)
+
+        return super().build(shape, layer, attend)
+
+
+class Failing(Standard):
+    def build(self, shape, layer, attention):
+        def attend(*arguments):
+            if layer == 1:
+                raise MemoryError("no room for layer 1")
+            return attention(*arguments)
+
+        return super().build(shape, layer, attend)

@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 
 from tests.mesh.harness import FAST, Case, build
-from tests.support.models import random_batch, small_shape
+from tests.support.models import random_batch, relative_error, small_shape
 from turnout.api import IGNORE, Mask, TorchAttention
 from turnout.testing.ranks import run_ranks
 from turnout_plugins.mesh.context import ContextParallelAttention
-from turnout_plugins.mesh.exchange import AllGather, Ring
+from turnout_plugins.mesh.exchange import AllGather, Exchange, Ring
 from turnout_plugins.mesh.tokens import own_tokens
 
 SECOND = 6
@@ -88,3 +88,46 @@ def test_all_ranks_do_the_same_work_and_the_memory_of_a_ring_does_not_grow_with_
     ring, gather = ({n: max(result[kind][1] for result in found[n]) for n in found} for kind in (Ring, AllGather))
     assert ring[8] < 1.1 * ring[4]
     assert gather[8] > 1.5 * ring[8]
+
+
+class InOneProcess(Exchange):
+    """Plays one rank, given all ranks' keys and values, and adds its shares of their gradients to `totals`."""
+
+    def __init__(self, rank, held, totals):
+        self.size, self.rank, self.held, self.totals = len(held), rank, held, totals
+
+    def visit(self, own):
+        return ((source % self.size, self.held[source]) for source in range(self.rank, self.rank - self.size, -1))
+
+    def send_home(self, shares):
+        for source, share in shares:
+            self.totals[source] += share
+        return self.totals[self.rank]
+
+
+ON_GPU = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
+
+
+@pytest.mark.parametrize("device", ["cpu", ON_GPU])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
+@pytest.mark.parametrize(("cp", "chunk", "documents"), [(2, 64, False), (3, 21, True), (5, 1, True), (4, 40, True)])
+def test_merged_pieces_agree_with_whole_attention_in_float64(device, dtype, tolerance, cp, chunk, documents):
+    torch.manual_seed(cp)
+    batch = random_batch(small_shape(seq_len=2 * cp * chunk), samples=2)
+    starts = (batch.positions * (batch.tokens < 3)).cummax(1).values if documents else None
+    whole = [torch.randn(*batch.tokens.shape, heads, 32).to(dtype) for heads in (4, 2, 2, 4)]
+    *inputs, grad = (tensor.double().requires_grad_() for tensor in whole)
+    out = TorchAttention().attend(*inputs, Mask(starts=starts))
+    expected = [out, *torch.autograd.grad(out, inputs, grad)]
+
+    columns = [own_tokens(batch, cp, rank, tp=1).positions[0] for rank in range(cp)]
+    parts = [[tensor[:, own].to(device) for tensor in whole] for own in columns]
+    held = [torch.stack(part[1:3]) for part in parts]
+    found, totals = [], [torch.zeros_like(pair, dtype=torch.float32) for pair in held]
+    for rank, (*inputs, grad) in enumerate(parts):
+        attention = ContextParallelAttention(TorchAttention(), InOneProcess(rank, held, totals))
+        mask = Mask(starts=starts[:, columns[rank]].to(device) if documents else None)
+        out = attention.attend(inputs[0].requires_grad_(), *inputs[1:], mask)
+        found.append((out, *torch.autograd.grad(out, inputs[0], grad), *totals[rank]))
+    for pieces, right in zip(zip(*found, strict=True), expected, strict=True):
+        assert relative_error(torch.cat(pieces, 1), right[:, torch.cat(columns)]) < tolerance

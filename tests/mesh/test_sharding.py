@@ -4,8 +4,8 @@ import pytest
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from tests.mesh.blocks import SharedByLayers, WithScalar, WrongSplit
-from tests.mesh.harness import GQA, Case, build, step
+from tests.mesh.blocks import Failing, SharedByLayers, WithOwnAttention, WithScalar, WrongSplit
+from tests.mesh.harness import GQA, Case, build, observe, step
 from turnout.api import Precision, UserError
 from turnout.testing.ranks import run_ranks
 from turnout_plugins.mesh.axes import Axes
@@ -96,3 +96,13 @@ def test_the_derived_meshes_are_built_also_at_size_one():
 def test_a_block_that_cannot_be_laid_out_is_refused_with_the_cause(block, mesh, message):
     with pytest.raises(UserError, match=message):
         run_ranks(2, build, Case(mesh, {"d_mlp": 33 if "33" in message else 32}, block))
+
+
+def test_a_block_that_would_attend_only_to_its_own_ranks_tokens_is_refused():
+    with pytest.raises(UserError, match="this block never calls it"):
+        run_ranks(2, observe, Case({"cp": 2}, block=WithOwnAttention()))
+
+
+def test_an_error_in_a_pipeline_stage_comes_out_as_it_was_raised():
+    with pytest.raises(MemoryError, match="no room for layer 1"):
+        run_ranks(2, observe, Case({"pp": 2}, block=Failing()))

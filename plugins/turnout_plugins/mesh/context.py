@@ -21,6 +21,7 @@ class ContextParallelAttention(AttentionBackend):
 
     def __init__(self, backend: AttentionBackend, exchange: Exchange) -> None:
         self.name, self._backend, self._exchange = backend.name, backend, exchange
+        self.used = False
         self._starts = WeakIdKeyDictionary()
         self._handle = next(_handles)
         _live[self._handle] = self
@@ -30,7 +31,7 @@ class ContextParallelAttention(AttentionBackend):
         return out
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask) -> tuple[Tensor, Tensor]:
-        pieces = self._pieces(key, value, mask)
+        self.used, pieces = True, self._pieces(key, value, mask)
         _, _, seen, local_mask = next(pieces)
         out, lse = self._backend.forward(query, seen[0], seen[1], local_mask)
         out, lse = widen(out).contiguous(), lse.contiguous()

@@ -45,13 +45,15 @@ class DistributedMesh(Mesh):
         self.options, self.layout, self.device = options, layout, device.torch
         self.axes = Axes(**layout.axes)
         self.meshes = Meshes(self.axes, device.type)
+        self.attention: ContextParallelAttention | None = None
         self._features: WholeFeatures | None = None
 
     def wrap_attention(self, backend: AttentionBackend) -> AttentionBackend:
         if self.axes.cp == 1:
             return backend
         exchange = {"allgather": AllGather, "ring": Ring}[self.options.cp_rotate]
-        return ContextParallelAttention(backend, exchange(self.meshes["cp"].get_group()))
+        self.attention = ContextParallelAttention(backend, exchange(self.meshes["cp"].get_group()))
+        return self.attention
 
     def split(self, model: GPT, split: Split | None) -> None:
         if split is not None and self.axes.tp > 1:
@@ -127,6 +129,11 @@ class DistributedModel(ShardedModel):
         place = (mesh.axes.cp, mesh.meshes["cp"].get_local_rank(), mesh.axes.tp)
         work = Pass([own_tokens(batch, *place) for batch in batches], objective, torch.zeros((), device=mesh.device))
         self._schedule(work)
+        if mesh.attention is not None and not mesh.attention.used:
+            raise UserError(
+                "block: under mesh.cp a rank reaches the other ranks' tokens only through the attention function that "
+                "`build` is given, and this block never calls it. Call it, or set mesh.cp=1."
+            )
         return work.loss
 
     def _sum_over_rows(self, grads: Sequence[Tensor]) -> None:

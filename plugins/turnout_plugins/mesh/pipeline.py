@@ -41,7 +41,11 @@ class Pipeline:
         schedule, index = self._schedules[training][1], torch.arange(len(batches))
         # The schedule cuts tensors into micro-batches, and hands anything else to each stage whole.
         run = schedule.step if training else schedule.eval
-        run(index=index, work=replace(work, batches=batches), target=index, return_outputs=False)
+        try:
+            run(index=index, work=replace(work, batches=batches), target=index, return_outputs=False)
+        except RuntimeError as error:
+            # A stage wraps what its module raises in an error that lists the arguments and leaves out the cause.
+            raise error.__cause__ or error from None
 
     def _micro_batches(self, least: int) -> int:
         """The schedules need a micro-batch for each rank, and the interleaved one needs equal rounds of them."""

@@ -78,7 +78,7 @@ class Cut(Spread):
         return sum(self._sizes[: self.rank]) if axis == self._axis else 0
 
     def part(self, whole: Tensor) -> Tensor:
-        return whole.split(self._sizes, self._axis)[self.rank]
+        return whole.narrow(self._axis, self.start(self._axis), self._sizes[self.rank])
 
     def gather(self, part: Tensor, root: int) -> Tensor | None:
         sent = self._padded(part)

@@ -35,7 +35,7 @@ class Muon(AdamW):
 def orthogonalize(matrices: Tensor, steps: int, dtype: torch.dtype) -> Tensor:
     """Bring the singular values of each of (count, rows, columns) matrices near 1, computing in `dtype`."""
     tall = matrices.shape[1] > matrices.shape[2]
-    x = (matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)).to(dtype)
+    x: Tensor = (matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)).to(dtype)
     a, b, c = _QUINTIC
     for _ in range(steps):
         gram = x.mT @ x if tall else x @ x.mT
