@@ -55,7 +55,8 @@ def recipe_keys():
 
 
 def methods(contract):
-    for name, member in vars(contract).items():
+    inherited = vars(api.Resolvable) if api.Resolvable in contract.__mro__ else {}
+    for name, member in {**vars(contract), **inherited}.items():
         if inspect.isfunction(member) and (name == "__call__" or not name.startswith("_")):
             required = " **Required.**" if getattr(member, "__isabstractmethod__", False) else ""
             arguments = ", ".join(list(inspect.signature(member).parameters)[1:])

@@ -2,3 +2,4 @@
 precision: {name: turnout/full, dtype: fp32}
 block: turnout/standard
 loss: turnout/torch_crossentropy
+optimizer: {name: turnout/adamw, kernels: reference}

@@ -12,6 +12,7 @@ from turnout.contracts.mixin import Mixin, MixinBuilder
 from turnout.contracts.optimizer import Optimizer, OptimizerBuilder
 from turnout.contracts.partitioner import INITIAL_NODES, Partitioner, PartitionerBuilder, Sampling
 from turnout.contracts.precision import DTYPE_NAMES, DTYPES, DtypeName, Precision, PrecisionPolicy
+from turnout.contracts.resolvable import Resolvable
 from turnout.contracts.schedule import Schedule
 from turnout.contracts.source import Claim, DataSource, Ids, TokenStream
 from turnout.data.cache import cached_file
@@ -98,6 +99,7 @@ __all__ = [
     "PrecisionPolicy",
     "RecipePath",
     "Recorder",
+    "Resolvable",
     "RunError",
     "RunInfo",
     "Sampling",

@@ -3,18 +3,17 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from turnout.contracts.attention import Attention, AttentionBackend
-from turnout.contracts.precision import Precision
+from turnout.contracts.resolvable import Resolvable
 from turnout.hardware import Device
 from turnout.model.attention import TorchAttention
 from turnout.model.layers import Dropout, Embedding, Norm
 from turnout.model.shape import ModelShape
-from turnout.plugins.options import Options
 
 STANDARD_LAYOUT = "standard"
 """The parameter names and meaning of the built-in blocks, which import and export understand."""
@@ -42,7 +41,7 @@ class Split:
     """The counts that the number of ranks must divide, by the recipe key that sets them."""
 
 
-class BlockBuilder(Options):
+class BlockBuilder(Resolvable):
     """The contract of the `block` kind. Only `build` is required."""
 
     layout: ClassVar[str | None] = None
@@ -57,14 +56,6 @@ class BlockBuilder(Options):
     @abstractmethod
     def build(self, shape: ModelShape, layer: int, attention: Attention) -> nn.Module:
         """A module that maps `(x, context)` to a new `x` of the same (batch, rows, d_model) shape and dtype."""
-
-    def resolve(self, device: Device, precision: Precision) -> Self:
-        """These options with each `auto` decided. The methods below are called on the result."""
-        return self
-
-    def kernels_in_use(self) -> dict[str, str]:
-        """What runs each fused operation, and why where that is not obvious, for the run's header and record."""
-        return {}
 
     def prefers_compile(self, device: Device) -> bool:
         """Whether compiling each block pays, which decides `train.compile: auto`."""

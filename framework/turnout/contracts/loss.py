@@ -3,13 +3,11 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, Protocol, Self
+from typing import ClassVar, Protocol
 
 from torch import Tensor
 
-from turnout.contracts.precision import Precision
-from turnout.hardware import Device
-from turnout.plugins.options import Options
+from turnout.contracts.resolvable import Resolvable
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,7 @@ class Loss(Protocol):
         """
 
 
-class LossBuilder(Options):
+class LossBuilder(Resolvable):
     """The contract of the `loss` kind."""
 
     holds_logits: ClassVar[bool] = True
@@ -45,11 +43,3 @@ class LossBuilder(Options):
     @abstractmethod
     def build(self) -> Loss:
         """The loss function."""
-
-    def resolve(self, device: Device, precision: Precision) -> Self:
-        """These options with each `auto` decided. The other methods are called on the result."""
-        return self
-
-    def kernels_in_use(self) -> dict[str, str]:
-        """What runs each fused operation, for the run's header and record."""
-        return {}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from turnout.contracts.mesh import Weight
 from turnout.contracts.precision import Precision
-from turnout.plugins.options import Options
+from turnout.contracts.resolvable import Resolvable
 
 
 class Optimizer(ABC):
@@ -26,7 +26,7 @@ class Optimizer(ABC):
         """
 
 
-class OptimizerBuilder(Options):
+class OptimizerBuilder(Resolvable):
     """The contract of the `optimizer` kind."""
 
     lr: NonNegativeFloat = 3e-4

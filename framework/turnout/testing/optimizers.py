@@ -6,6 +6,7 @@ from torch import Tensor
 from turnout.contracts.mesh import Weight
 from turnout.contracts.optimizer import OptimizerBuilder
 from turnout.contracts.precision import Precision
+from turnout.hardware import find_device
 from turnout.testing.fixtures import expect, relative_error
 
 _SHAPES = {"tokens.weight": (11, 8), "blocks.0.up.weight": (16, 8), "blocks.0.up.bias": (16,)}
@@ -20,7 +21,7 @@ class _Descent:
             Weight(name, shape, torch.randn(shape, generator=generator), (0,) * len(shape))
             for name, shape in _SHAPES.items()
         ]
-        self.optimizer = builder.build(self.weights, Precision())
+        self.optimizer = builder.resolve(find_device("cpu"), Precision()).build(self.weights, Precision())
 
     def run(self, steps: int, *, scale: float = 1.0, skip: bool = False) -> "_Descent":
         for _ in range(steps):

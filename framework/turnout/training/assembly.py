@@ -50,13 +50,13 @@ def lay_out(plan: Plan) -> tuple[ShardedModel, dict[str, Normal], dict[str, int]
 
 def assemble(plan: Plan, saved: Checkpoint | None = None) -> Job:
     """Build a job: new, or as it was at a checkpoint from any mesh."""
-    recipe, settings = plan.recipe, plan.recipe.settings
+    settings = plan.recipe.settings
     partitioner = plan.partitioner(saved.state.partitioner if saved else {})
     _check_memory(plan)
     model, initial, parameters = lay_out(plan)
 
     trainable = [weight for weight in model.weights if weight.trainable]
-    update = recipe.optimizer.options.build(trainable, plan.precision)
+    update = plan.optimizer.build(trainable, plan.precision)
     optimizer = MixedOptimizer(update, plan.mixin.options.build(plan.precision), trainable, settings.train.clip)
     if saved is not None:
         saved.check_parameters(parameters)

@@ -13,6 +13,7 @@ from turnout.contracts.block import BlockBuilder
 from turnout.contracts.loss import LossBuilder
 from turnout.contracts.mesh import Layout
 from turnout.contracts.mixin import MixinBuilder
+from turnout.contracts.optimizer import OptimizerBuilder
 from turnout.contracts.partitioner import Partitioner
 from turnout.contracts.precision import DTYPE_NAMES, Precision
 from turnout.data.corpus import Data, open_data
@@ -47,6 +48,10 @@ class Plan:
     @cached_property
     def loss(self) -> LossBuilder:
         return self.recipe.loss.options.resolve(self.device, self.precision)
+
+    @cached_property
+    def optimizer(self) -> OptimizerBuilder:
+        return self.recipe.optimizer.options.resolve(self.device, self.precision)
 
     @cached_property
     def micro_batch(self) -> int:
@@ -99,8 +104,8 @@ class Plan:
         resolved["train"] |= {"micro_batch": self.micro_batch, "compile": self.compile}
         resolved["train"]["deterministic"] = self.deterministic
         resolved["mixin"] = self.mixin.to_dict()
-        resolved["block"] = replace(recipe.block, options=self.block).to_dict()
-        resolved["loss"] = replace(recipe.loss, options=self.loss).to_dict()
+        for kind in ("block", "loss", "optimizer"):
+            resolved[kind] = replace(getattr(recipe, kind), options=getattr(self, kind)).to_dict()
         dtypes = {part: DTYPE_NAMES[dtype] for part, dtype in vars(self.precision).items()}
         for kind, found in (("precision", {"dtype": dtypes["compute"]}), ("mesh", self.layout.axes)):
             resolved[kind] |= {key: value for key, value in found.items() if resolved[kind].get(key) == "auto"}
@@ -124,7 +129,7 @@ class Plan:
     def kernels(self) -> dict[str, str]:
         """What runs each operation."""
         attention = {"attention": self.block.attention_backend().name}
-        return attention | self.block.kernels_in_use() | self.loss.kernels_in_use()
+        return attention | self.block.kernels_in_use() | self.loss.kernels_in_use() | self.optimizer.kernels_in_use()
 
 
 def make_plan(
