@@ -1,5 +1,6 @@
 """A recipe's `data` section."""
 
+import re
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_serializer, model_validator
@@ -19,6 +20,13 @@ class SourceSettings(Options):
     weight: Annotated[float, Field(ge=1e-9, le=1e15)] | None = None
     """Its share of the samples, against the other weights. With no weights, shares follow sizes."""
 
+    @field_validator("path", mode="before")
+    @classmethod
+    def _local(cls, path: Any) -> Any:
+        if isinstance(path, str) and re.match(r"\w+://", path):
+            raise ValueError("only local files are read. Copy the data to this machine, or mount it")
+        return path
+
     @model_validator(mode="after")
     def _names_something(self) -> Self:
         if self.path is None and self.source is None:
@@ -34,6 +42,8 @@ class SourceSettings(Options):
 
 def _as_entries(value: Any) -> Any:
     items = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    if any(isinstance(item, list | bool) or item is None for item in items):
+        raise ValueError("write a path, {path: ..., weight: ...}, or a list of these")
     return [item if isinstance(item, dict | SourceSettings) else {"path": item} for item in items]
 
 

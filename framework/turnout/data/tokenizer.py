@@ -195,12 +195,13 @@ def load_tokenizer(reference: str | Path, name: str | None = None) -> Tokenizer:
 
     A `Path` is never looked for on the Hub. `name` is what to call a tokenizer that was not saved with a name.
     """
-    path = Path(reference)
+    path = Path(reference).expanduser()
     if isinstance(reference, str) and reference.lower() == BYTES:
         return ByteTokenizer()
-    if not path.exists() and (isinstance(reference, Path) or path.suffix == ".json" or path.is_absolute()):
+    local = isinstance(reference, Path) or reference.endswith(".json") or reference.startswith(("/", ".", "~"))
+    if local and not path.exists():
         raise UserError(f"The tokenizer {reference} does not exist. Check the path.")
-    files = Repository(str(path.parent if path.is_file() else reference))
+    files = Repository(str(path.parent if path.is_file() else path))
     if (file := path if path.is_file() else files.find(DEFINITION)) is None:
         raise UserError(f"{reference} has no {DEFINITION}. Transformers' AutoTokenizer.save_pretrained writes one.")
     definition = _read_text(file)

@@ -47,7 +47,7 @@ def _unmarked_dtype(path: Path, head: bytes, tokenizer: Tokenizer | None) -> str
     low, high = np.frombuffer(head, "<u2", len(head) // 4 * 2).reshape(-1, 2).T
     if tokenizer is not None and tokenizer.vocab_size > 2**16:
         doubt = f"the {tokenizer.vocab_size:,} ids of '{tokenizer.name}' do not fit in uint16"
-    elif len(low) >= 16 and high.max() < 16 and low.max() > 16 * high.max():
+    elif np.count_nonzero(low) > max(len(low) // 4, 7) and high.max() < 16 and low.max() > 16 * high.max():
         doubt = "read as uint16, every second id is zero or nearly so"
     else:
         return "uint16"
