@@ -210,8 +210,8 @@ def load_tokenizer(reference: str | Path, name: str | None = None) -> Tokenizer:
     config = files.read_json(CONFIG) or {}
     if template := files.find(_CHAT_TEMPLATE):
         config["chat_template"] = _read_text(template)
-    name = config.get(_LABEL) or name or (path.absolute() if path.exists() else reference)
-    return _parse(str(name), definition, json.dumps(config))
+    called = config.get(_LABEL) or name or (path.absolute() if path.exists() else reference)
+    return _parse(str(called), definition, json.dumps(config))
 
 
 def _read_text(path: Path) -> str:
