@@ -17,13 +17,13 @@ def load(device: Device, precision: Precision) -> Offer:
     for dtype in (precision.compute, precision.parameter, precision.residual):
         if dtype not in (torch.float32, torch.bfloat16):
             raise Unavailable(f"the CPU kernels take fp32 and bf16, not {str(dtype).removeprefix('torch.')}")
-    if device.present and (failure := _register()):
+    if device.present and (failure := register_kernels()):
         raise Unavailable(failure)
     return Offer(instruction_set(), _OPERATIONS, _OPERATIONS)
 
 
 @cache
-def _register() -> str | None:
+def register_kernels() -> str | None:
     """Build and register the kernels, once. Returns why that failed, if it did."""
     name = instruction_set()
     try:

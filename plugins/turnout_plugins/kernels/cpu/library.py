@@ -35,12 +35,22 @@ def dense(tensor: Tensor) -> int:
     return address(tensor)
 
 
+def _open(library: Path) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(library))
+    except OSError:
+        library.unlink(
+            missing_ok=True
+        )  # It may be damaged, or another machine's compiler made it. Build anew next time.
+        raise
+
+
 class Library:
     """The kernels, built with these compiler flags and running on PyTorch's threads."""
 
     def __init__(self, flags: Sequence[str]) -> None:
         try:
-            self._functions = ctypes.CDLL(str(built(flags)))
+            self._functions = _open(built(flags))
             aten = ctypes.CDLL(str(next(Path(torch.__file__).parent.glob("lib/libtorch_cpu.*"), torch._C.__file__)))
         except OSError as error:
             raise Unavailable(f"the kernels could not be built or loaded: {error}") from error

@@ -1,0 +1,158 @@
+"""The CPU kernels, one by one."""
+
+import pytest
+import torch
+
+from tests.support.cpu_cases import CASES, DTYPES, WIDEST, Draw, assert_close, kernels_built_with, run_case, threads
+from turnout.api import Mask, dropout_mask
+from turnout_plugins.kernels import activation, attention, cross_entropy, linear, norm, rope
+from turnout_plugins.kernels.cpu import register_kernels
+from turnout_plugins.kernels.cpu.build import INSTRUCTION_SETS, instruction_set
+
+NO_DROPOUT = (None, None, None, 0.0)
+NO_NORM = (None, None, 0.0, False, torch.float32)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def native():
+    assert register_kernels() is None
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    ("flags", "seeds"),
+    [(INSTRUCTION_SETS[instruction_set()], range(30)), ((), range(30, 42)), (WIDEST, range(42, 54))],
+    ids=["native", "portable", "widest"],
+)
+def test_a_kernel_agrees_with_float64_on_random_shapes_and_strides(case, flags, seeds):
+    with kernels_built_with(flags):
+        for seed in seeds:
+            run_case(case, seed)
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("count", [1, 3, 8])
+def test_the_work_divides_among_any_number_of_threads(case, count):
+    with threads(count):
+        for seed in range(100 * count, 100 * count + 4):
+            run_case(case, seed)
+
+
+def test_dropout_keeps_exactly_the_features_of_the_reference():
+    draw = Draw(0)
+    bits = draw.integers(2**32, 4), draw.integers(2**24, 4, 50), torch.tensor(7)
+    dropped = norm.add_norm(None, torch.ones(4, 50, 101), None, *bits, 0.3, *NO_NORM)[0]
+    assert torch.equal(dropped != 0, dropout_mask(*bits, 101, 0.3))
+
+
+def test_layernorm_survives_a_mean_far_larger_than_the_deviation():
+    x = 1000 + Draw(0).normal(1, 8, 100)
+    normed = norm.add_norm(x, None, None, *NO_DROPOUT, torch.ones(100), None, 1e-5, False, torch.float32)[1]
+    assert (normed - torch.layer_norm(x.double(), [100])).abs().max() < 5e-4
+
+
+@pytest.mark.parametrize("kind", ["gelu", "gelu_tanh", "swiglu"])
+def test_activations_and_their_slopes_are_right_far_into_both_tails(kind):
+    x = torch.cat([torch.linspace(-12, 12, 2001), torch.tensor([-1e10, -200, -89, 89, 200, 1e10])])[:, None]
+    results = []
+    for function, dtype in ((activation.project_activation, torch.float32), (activation.reference, torch.float64)):
+        leaf = x.to(dtype, copy=True).requires_grad_()
+        inputs = (torch.ones_like(leaf), leaf) if kind == "swiglu" else (leaf, None)
+        out = function(*inputs, None, kind == "gelu_tanh", torch.ones(1, 1, dtype=dtype))
+        results.append(torch.cat([out, *torch.autograd.grad(out.sum(), leaf)]).double())
+    torch.testing.assert_close(*results, rtol=2e-6, atol=2e-6)
+
+
+def test_rotary_positions_256_and_257_stay_distinct_in_bf16():
+    qkv, positions = (
+        Draw(0).normal(1, 1, 1, 3, 64, dtype=torch.bfloat16).repeat(1, 2, 1, 1, 1),
+        torch.tensor([[256, 257]]),
+    )
+    turned = rope.rope(qkv, positions, 1e4, False)
+    assert not torch.equal(turned[0, 0], turned[0, 1])
+    assert_close(turned, rope.reference(qkv.double(), positions, 1e4, False), torch.bfloat16)
+
+
+def test_attention_stays_finite_when_scores_are_huge():
+    qkv = (1e6 * Draw(0).normal(1, 70, 2, 3, 20)).requires_grad_()
+    out = attention.NativeAttention().attend_packed(qkv, Mask())
+    assert out.isfinite().all() and torch.autograd.grad(out.sum(), qkv)[0].isfinite().all()
+
+
+def test_a_document_is_untouched_by_the_one_before_it():
+    qkv, mask = Draw(0).normal(1, 150, 2, 4, 16), Mask(starts=(torch.arange(150)[None] >= 77) * 77)
+    before = attention.NativeAttention().attend_packed(qkv, mask)
+    qkv[:, :77] *= -30
+    assert torch.equal(attention.NativeAttention().attend_packed(qkv, mask)[:, 77:], before[:, 77:])
+
+
+def test_the_backward_pass_gives_each_block_of_keys_its_share():
+    draw, backend = Draw(0), attention.NativeAttention()
+    query, key, value, grad = (draw.normal(2, 90, 2, 12) for _ in range(4))
+    out, lse = backend.forward(query, key, value, Mask())
+    whole = backend.backward(grad, query, key, value, out, lse, Mask())
+    first, second = (
+        backend.backward(grad, query, key[:, part], value[:, part], out, lse, Mask(offset=-part.start))
+        for part in (slice(0, 37), slice(37, 90))
+    )
+    assert_close(first[0] + second[0], whole[0].double(), torch.float32)
+    for index in (1, 2):
+        assert_close(torch.cat([first[index], second[index]], 1), whole[index].double(), torch.float32)
+
+
+OPERATIONS = {
+    "norm": lambda x: norm.add_norm(x, None, None, *NO_DROPOUT, x.new_ones(24), None, 1e-5, False, x.dtype)[1],
+    "gelu": lambda x: activation.activate(x, None, None, False),
+    "gelu_tanh": lambda x: activation.activate(x, None, None, True),
+    "swiglu": lambda x: activation.activate(torch.ones_like(x), x, None, False),
+    "linear": lambda x: linear.linear(x, x.new_ones(5, 24), None),
+    "attention": lambda x: attention.packed_attention(x.abs().view(1, 9, 1, 3, 8), 0, None)[0],
+    "logsumexp": lambda x: cross_entropy.logsumexp(x[0], 24),
+}
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_a_value_that_is_not_finite_reaches_the_output(name, dtype):
+    for value in (torch.nan, torch.inf):
+        for column in (3, 11, 23):
+            x = Draw(0).normal(1, 9, 24, dtype=dtype)
+            x[0, 4, column] = value
+            assert not OPERATIONS[name](x).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: linear.linear(torch.ones(2, 3), torch.ones(4, 5), None),
+        lambda: linear.linear(torch.ones(3, 2).T, torch.ones(4, 3), None),
+        lambda: linear.product(torch.ones(2, 3), torch.ones(4, 5), torch.float32),
+        lambda: activation.activate(torch.ones(2, 3, dtype=torch.float16), None, None, False),
+        lambda: rope.rope(torch.ones(1, 1, 1, 3, 4), torch.tensor([[-1]]), 1e4, False),
+        lambda: cross_entropy.cross_entropy(torch.ones(2, 3), 4, torch.zeros(2, dtype=torch.int64), 0, None, None),
+        lambda: attention.packed_attention(torch.ones(1, 4, 1, 3, 4), 0, torch.zeros(1, 2, dtype=torch.int64)),
+    ],
+)
+def test_tensors_that_a_kernel_would_misread_are_refused(call):
+    with kernels_built_with(INSTRUCTION_SETS[instruction_set()]), pytest.raises((TypeError, ValueError)):
+        call()
+
+
+def test_every_differentiable_op_passes_pytorchs_own_checks():
+    draw, ops = Draw(0), torch.ops.turnout
+    x, vector, weight, qkv = (
+        draw.normal(*shape).requires_grad_() for shape in ((2, 5, 12), (12,), (7, 12), (2, 5, 2, 3, 4))
+    )
+    positions = draw.integers(9, 2, 5)
+    dropout = (draw.integers(99, 2), positions, torch.tensor(1), 0.2)
+    for op, arguments in (
+        (ops.add_norm, (x, x, vector, *dropout, vector, vector, 1e-5, False, torch.float32)),
+        (ops.project_activation, (x, x, vector, False, weight)),
+        (ops.linear, (x, weight, None)),
+        (ops.rope, (qkv, positions, 1e4, False)),
+        (ops.packed_attention, (qkv, 0, None)),
+        (ops.attention, (*(part.detach().requires_grad_() for part in qkv.unbind(3)), 0, None)),
+    ):
+        torch.library.opcheck(
+            op, arguments, test_utils=("test_schema", "test_autograd_registration", "test_faketensor")
+        )

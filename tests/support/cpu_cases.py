@@ -1,0 +1,230 @@
+"""Each CPU kernel on sizes, strides and options drawn from a seed, against its reference in float64."""
+
+import random
+from contextlib import contextmanager
+
+import torch
+
+from turnout.api import IGNORE, Mask, unpack
+from turnout_plugins.kernels import activation, adamw, attention, cross_entropy, linear, norm, rope
+from turnout_plugins.kernels.cpu import launch, register_kernels
+from turnout_plugins.kernels.cpu.library import Library
+
+DTYPES = (torch.float32, torch.bfloat16)
+TOLERANCE = {torch.float32: 4e-6, torch.bfloat16: 1e-2}
+WIDEST = ("-DTURNOUT_LANES=16", "-Wno-psabi")
+"""Portable code with the vectors, tiles and panels of AVX-512."""
+
+
+@contextmanager
+def kernels_built_with(flags):
+    """The ops run on a library with these flags, with every product on our tile."""
+    launch.register(Library(flags), DTYPES)
+    try:
+        yield
+    finally:
+        register_kernels.__wrapped__()
+
+
+@contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+class Draw(random.Random):
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def size(self, most, least=1):
+        """As often small as large, and often beside a multiple of a vector or a panel."""
+        size = round(least * (most / least) ** self.random()) if self.random() < 0.6 else self.randint(least, most)
+        if self.random() < 0.3:
+            size = round(size / 16) * 16 + self.choice([-1, 0, 0, 1])
+        return min(max(size, least), most)
+
+    def normal(self, *shape, dtype=torch.float32):
+        return torch.randn(shape, generator=self.generator).to(dtype)
+
+    def maybe(self, value):
+        return value if self.random() < 0.6 else None
+
+    def integers(self, below, *shape):
+        return torch.randint(below, shape, generator=self.generator)
+
+    def strided(self, *shape, dtype):
+        """A view with gaps, whose last axis is dense and whose other axes lie in any order. The gaps hold NaN."""
+        order = [*self.sample(range(len(shape) - 1), len(shape) - 1), len(shape) - 1]
+        gaps = [self.choice([0, 0, 1, 3]) for _ in shape]
+        whole = torch.full([shape[axis] + gaps[axis] for axis in order], torch.nan, dtype=dtype)
+        view = whole.permute(*map(order.index, range(len(shape))))[tuple(slice(gap, None) for gap in gaps)]
+        return view.copy_(self.normal(*shape))
+
+
+def assert_close(actual, expected, dtype, floor=1e-3):
+    """By relative L2 error. `floor` is a size for each element, for tensors whose true value is near zero."""
+    assert actual.shape == expected.shape
+    scale = max(float(expected.detach().norm()), floor * expected.numel() ** 0.5)
+    error = float((actual.detach().double() - expected.detach()).norm())
+    assert error <= TOLERANCE[dtype] * scale, f"error {error / scale:.2e} in {tuple(actual.shape)}, {dtype}"
+
+
+def widened(value):
+    if isinstance(value, torch.Tensor):
+        return value.detach().double() if value.is_floating_point() else value
+    return torch.float64 if isinstance(value, torch.dtype) else value
+
+
+def compare(draw, native, reference, arguments, dtype):
+    """The outputs that `reference` gives, and the gradient of every floating-point argument."""
+    results, seeds = [], None
+    for function, values in ((reference, list(map(widened, arguments))), (native, arguments)):
+        inputs = [v.requires_grad_() for v in values if isinstance(v, torch.Tensor) and v.is_floating_point()]
+        outputs = function(*values)
+        outputs = [out for out in (outputs[:2] if isinstance(outputs, tuple) else [outputs]) if out is not None]
+        seeds = seeds or [draw.normal(*out.shape, dtype=dtype) for out in outputs]
+        grads = torch.autograd.grad(outputs, inputs, [s.to(out.dtype) for s, out in zip(seeds, outputs, strict=True)])
+        results.append([*outputs, *grads])
+    for expected, actual in zip(*results, strict=True):
+        assert_close(actual, expected, dtype, floor=1)
+
+
+def add_norm(draw, dtype):
+    shape = (draw.size(3), draw.size(70), draw.size(300, least=8))
+    parameter, residual = draw.choice([dtype, torch.float32]), draw.choice([dtype, torch.float32])
+    parts = draw.choice(["x branch gain", "x branch gain", "x gain", "x branch", "branch"])
+    x = draw.normal(*shape, dtype=residual) + 2 if "x" in parts else None
+    branch, bias, dropout, gain, shift, rms = None, None, (None, None, None, 0.0), None, None, draw.random() < 0.5
+    if "branch" in parts:
+        branch, bias = draw.normal(*shape, dtype=dtype), draw.maybe(draw.normal(shape[2], dtype=parameter))
+        bits = (draw.integers(2**32, shape[0]), draw.integers(5000, *shape[:2]), draw.integers(50))
+        dropout = draw.maybe((*bits, draw.uniform(0, 0.8))) or dropout
+    if "gain" in parts:
+        gain = draw.normal(shape[2], dtype=parameter)
+        shift = None if rms else draw.maybe(draw.normal(shape[2], dtype=parameter))
+    compare(draw, norm.add_norm, norm.reference, [x, branch, bias, *dropout, gain, shift, 1e-5, rms, dtype], dtype)
+
+
+def project_activation(draw, dtype):
+    shape = (draw.size(3), draw.size(40), draw.size(300))
+    up, gate = 3 * draw.normal(*shape, dtype=dtype), draw.choice([None, None, 3 * draw.normal(*shape, dtype=dtype)])
+    bias = draw.maybe(draw.normal(shape[2], dtype=draw.choice([dtype, torch.float32])))
+    arguments = [
+        up,
+        gate,
+        bias,
+        draw.random() < 0.5,
+        draw.normal(draw.size(50), shape[2], dtype=dtype) / shape[2] ** 0.5,
+    ]
+    compare(draw, activation.project_activation, activation.reference, arguments, dtype)
+
+
+def rotary(draw, dtype):
+    qkv = draw.normal(draw.size(3), draw.size(30), draw.size(3), 2 + draw.size(3), 2 * draw.size(40), dtype=dtype)
+    arguments = [qkv, draw.integers(draw.size(5000), *qkv.shape[:2]), draw.choice([1e4, 5e5]), draw.random() < 0.5]
+    compare(draw, rope.rope, rope.reference, arguments, dtype)
+
+
+def projection(draw, dtype):
+    inputs, outputs = draw.size(200), draw.size(200)
+    x, weight = (
+        draw.normal(draw.size(2), draw.size(200), inputs, dtype=dtype),
+        draw.normal(outputs, inputs, dtype=dtype),
+    )
+    compare(draw, linear.linear, linear.reference, [x, weight, draw.maybe(draw.normal(outputs, dtype=dtype))], dtype)
+
+
+def product(draw, dtype):
+    """One size is large, to cross the blocks into which each is cut."""
+    rows, depth, columns = draw.sample([draw.size(4000), draw.size(1000), draw.size(40)], 3)
+    left, right = (
+        draw.strided(m, n, dtype=dtype) if draw.random() < 0.5 else draw.strided(n, m, dtype=dtype).T
+        for m, n in ((rows, depth), (depth, columns))
+    )
+    expected, total = left.double() @ right.double(), draw.normal(rows, columns)
+    assert_close(linear.product(left, right, dtype), expected, dtype, floor=1)
+    assert_close(linear.product(left, right, torch.float32), expected, torch.float32, floor=1)
+    expected += total
+    linear.accumulate_product(left, right, total)
+    assert_close(total, expected, torch.float32, floor=1)
+
+
+def dense_attention(query, key, value, mask):
+    group = query.shape[2] // key.shape[2]
+    key, value = key.repeat_interleave(group, 2), value.repeat_interleave(group, 2)
+    seen = mask.dense(query.shape[1], key.shape[1], query.device)[:, None]
+    scores = (torch.einsum("bqhd,bkhd->bhqk", query, key) / query.shape[3] ** 0.5).masked_fill(~seen, -torch.inf)
+    weights = scores.masked_fill(~seen.any(-1, keepdim=True), 0).softmax(-1) * seen
+    return torch.einsum("bhqk,bkhd->bqhd", weights, value), scores.logsumexp(-1)
+
+
+def draw_mask(draw, batch, queries, keys):
+    offset = draw.choice([0, keys - queries, keys, draw.randint(-queries - 2, keys + 2)])
+    starts = (draw.integers(keys + 8, batch, 3) - 4).sort().values[:, draw.integers(3, queries).sort().values]
+    return Mask(offset, starts if draw.random() < 0.5 else None)
+
+
+def attend(draw, dtype):
+    batch, kv_heads, group, head_dim = draw.size(2), draw.size(2), draw.size(3), draw.size(80)
+    queries, keys = draw.size(220), draw.size(700)
+    query = draw.strided(batch, queries, kv_heads * group, head_dim, dtype=dtype)
+    key, value = (draw.strided(batch, keys, kv_heads, head_dim, dtype=dtype) for _ in range(2))
+    mask, backend = draw_mask(draw, batch, queries, keys), attention.NativeAttention()
+
+    lse, expected = (
+        backend.forward(query, key, value, mask)[1],
+        dense_attention(*map(widened, (query, key, value)), mask)[1],
+    )
+    assert torch.equal(lse == -torch.inf, expected == -torch.inf)
+    assert_close(lse.nan_to_num(neginf=0), expected.nan_to_num(neginf=0), torch.float32, floor=1)
+    compare(draw, backend.attend, lambda *parts: dense_attention(*parts)[0], [query, key, value, mask], dtype)
+
+
+def attend_packed(draw, dtype):
+    qkv = draw.strided(draw.size(2), draw.size(220), draw.size(3), 2 + draw.size(3), draw.size(64), dtype=dtype)
+    arguments = [qkv, draw_mask(draw, len(qkv), qkv.shape[1], qkv.shape[1])]
+    native = attention.NativeAttention().attend_packed
+    compare(draw, native, lambda qkv, mask: dense_attention(*unpack(qkv), mask)[0], arguments, dtype)
+
+
+def score(draw, dtype):
+    rows, size, first_id = draw.size(40), draw.size(3000, least=2), draw.choice([0, 100])
+    logits = 3 * draw.normal(rows, size + draw.choice([0, 1, 47]), dtype=dtype)
+    logits[:, size:] = torch.nan
+    labels = draw.integers(size + 2 * first_id, rows).masked_fill(draw.integers(5, rows) == 0, IGNORE)
+    lse = cross_entropy.logsumexp(logits, size)
+    assert_close(lse, cross_entropy.logsumexp_reference(logits.double(), size), torch.float32, floor=1)
+
+    arguments = [logits, size, labels, first_id, draw.choice([None, lse + 0.5]), draw.maybe(torch.tensor(0.37))]
+    wide = list(map(widened, arguments))
+    assert_close(cross_entropy.cross_entropy(*arguments), cross_entropy.reference(*wide), torch.float32, floor=1)
+    assert_close(logits.nan_to_num(1), wide[0].nan_to_num(1), dtype, floor=0.01)
+
+
+def update(draw, _):
+    sizes = [draw.size(80_000) for _ in range(draw.size(4))]
+    values, grads, first, second = ([draw.normal(size) for size in sizes] for _ in range(4))
+    tensors = [values, grads, first, [x.square() for x in second], [draw.integers(100).float() for _ in sizes]]
+    expected = [[x.clone() for x in part] for part in tensors]
+    options = (0.1, 0.9, 0.95, draw.choice([0.0, 0.1]), 1e-8, torch.tensor(3.0), torch.tensor(draw.random() < 0.2))
+    adamw.adamw(*tensors, *options)
+    adamw.reference(*expected, *options)
+    for index in (0, 2, 3, 4):
+        for actual, wanted in zip(tensors[index], expected[index], strict=True):
+            assert_close(actual, wanted.double(), torch.float32, floor=1)
+
+
+CASES = (add_norm, project_activation, rotary, projection, product, attend, attend_packed, score, update)
+
+
+def run_case(case, seed):
+    try:
+        case(Draw(seed), DTYPES[seed % 2])
+    except Exception as error:
+        error.add_note(f"in run_case({case.__name__}, {seed}), on {torch.get_num_threads()} threads")
+        raise
