@@ -133,7 +133,7 @@ def beside_plain(arguments):
 
 
 def each_layout(arguments):
-    shape = Shape.parse((arguments.shapes or ["small"])[0])
+    shape = Shape.parse((arguments.shapes or ["4,4,256,256,4096,8"])[0])
     table("mesh", "step", "beside shard 2", "weights and optimizer state", "predicted", "peak memory")
     chosen = [(arguments.ranks, mesh) for mesh in LAYOUTS[arguments.ranks] if arguments.only in mesh]
     first = None

@@ -1,11 +1,13 @@
 """Every layout gives one process's initial weights, losses and gradients, in fp32 with dropout on."""
 
+from dataclasses import replace
 from functools import cache
 
 import pytest
 
 from tests.mesh.blocks import IrregularBuilder
-from tests.mesh.harness import FAST, GQA, Case, assert_same_as_one_process, observe, observe_all
+from tests.mesh.harness import FAST, GQA, Case, assert_same_as_one_process, build, observe_all, step
+from tests.support.models import relative_error
 from turnout.testing.ranks import run_ranks
 
 RING = {"cp_rotate": "ring"}
@@ -84,8 +86,14 @@ def test_a_layout_gives_the_run_of_one_process(ranks, name):
     assert_same_as_one_process(CASES[ranks][name], [results[name] for results in observed(ranks)])
 
 
-def test_a_block_compiles_as_one_graph_with_its_collectives_inside():
-    # Generating code would take minutes, and adds nothing that depends on the mesh.
+def compiled_and_eager_gradients():
     mesh = {"cp": 2, "tp": 2, "reshard": True, **RING}
-    case = Case(mesh, {"n_layers": 1}, documents=True, recompute=True, compile=True, compiler="aot_eager", **FAST)
-    assert_same_as_one_process(case, run_ranks(4, observe, case))
+    eager = Case(mesh, {"n_layers": 1}, documents=True, recompute=True, **FAST)
+    # Generating code would take minutes, and adds nothing that depends on the mesh.
+    cases = replace(eager, compile=True, compiler="aot_eager"), eager
+    return [step(case, *build(case)[::2], case.batch(0))[1] for case in cases]
+
+
+def test_a_block_compiles_as_one_graph_with_its_collectives_inside():
+    for compiled, eager in run_ranks(4, compiled_and_eager_gradients):
+        assert max(map(relative_error, compiled, eager)) < 1e-5
