@@ -1,24 +1,6 @@
 // gelu(up + bias), or with a gate silu(gate) * (up + bias).
-//
-// A thread keeps to one pack of columns, so that it reads the bias once and sums its gradient in registers.
-// It reads ROWS rows before it computes any, to keep the memory busy.
 #include "../common/activation.h"
-#include "pack.cuh"
-
-template <int THREADS, int WIDTH, int VECTOR, int ROWS>
-struct Strip {
-  static constexpr int TILES = (WIDTH + THREADS * VECTOR - 1) / (THREADS * VECTOR);
-  const int column = (blockIdx.x % TILES * THREADS + threadIdx.x) * VECTOR;
-  // The blocks of a group span the width, and groups take turns down the rows.
-  const Index group = blockIdx.x / TILES, groups = gridDim.x / TILES;
-
-  TURNOUT_INLINE void each(Index rows, auto read, auto compute) const {
-    for (Index first = group * ROWS; first < rows; first += groups * ROWS) {
-      UNROLLED(r, ROWS) if (first + r < rows) read(r, (first + r) * WIDTH + column);
-      UNROLLED(r, ROWS) if (first + r < rows) compute(r, (first + r) * WIDTH + column);
-    }
-  }
-};
+#include "strip.cuh"
 
 struct Hidden {
   float value, by_up, by_gate;
@@ -40,14 +22,14 @@ TURNOUT_INLINE void activate(const auto* up, const auto* gate, const auto* bias,
   PACK_OF(gate, VECTOR) gates[ROWS];
   strip.each(
       rows,
-      [&](int r, Index at) {
-        ups[r] = load<VECTOR>(up, at);
-        gates[r] = load<VECTOR>(gate, at);
+      [&](int r, Index row) {
+        ups[r] = load<VECTOR>(up, strip.at(row));
+        gates[r] = load<VECTOR>(gate, strip.at(row));
       },
-      [&](int r, Index at) {
+      [&](int r, Index row) {
         float values[VECTOR];
         UNROLLED(i, VECTOR) values[i] = hidden_unit<GIVEN(gate), TANH>(ups[r][i] + biases[i], gates[r][i]).value;
-        store(hidden, at, values);
+        store(hidden, strip.at(row), values);
       });
 }
 
@@ -63,12 +45,12 @@ TURNOUT_INLINE void activate_backward(auto* grad, const auto* up, const auto* ga
   float for_bias[VECTOR] = {};
   strip.each(
       rows,
-      [&](int r, Index at) {
-        grads[r] = load<VECTOR>(grad, at);
-        ups[r] = load<VECTOR>(up, at);
-        gates[r] = load<VECTOR>(gate, at);
+      [&](int r, Index row) {
+        grads[r] = load<VECTOR>(grad, strip.at(row));
+        ups[r] = load<VECTOR>(up, strip.at(row));
+        gates[r] = load<VECTOR>(gate, strip.at(row));
       },
-      [&](int r, Index at) {
+      [&](int r, Index row) {
         float values[VECTOR], for_up[VECTOR], for_gate[VECTOR];
         UNROLLED(i, VECTOR) {
           const Hidden unit = hidden_unit<GIVEN(gate), TANH>(ups[r][i] + biases[i], gates[r][i]);
@@ -77,9 +59,9 @@ TURNOUT_INLINE void activate_backward(auto* grad, const auto* up, const auto* ga
           for_gate[i] = grads[r][i] * unit.by_gate;
           for_bias[i] += for_up[i];
         }
-        store(hidden, at, values);
-        store(grad, at, for_up);
-        store(grad_gate, at, for_gate);
+        store(hidden, strip.at(row), values);
+        store(grad, strip.at(row), for_up);
+        store(grad_gate, strip.at(row), for_gate);
       });
-  store(bias_parts, strip.group * WIDTH + strip.column, for_bias);
+  store(bias_parts, strip.at(strip.group), for_bias);
 }

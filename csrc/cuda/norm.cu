@@ -29,11 +29,12 @@ TURNOUT_INLINE auto row_dropout(const auto* keys, const auto* positions, const a
   }
 }
 
-// One block for each row.
+// One block for each row. `centered` gets the row less its mean, and `stats` then describes that.
 template <int THREADS, int WIDTH, int VECTOR, bool RMS>
 TURNOUT_INLINE void add_norm(const auto* x, const auto* branch, const auto* bias, const auto* keys,
                              const auto* positions, const auto* site, Index length, Index threshold, float scale,
-                             const auto* gain, const auto* shift, float eps, auto* stream, auto* normed, auto* stats) {
+                             const auto* gain, const auto* shift, float eps, auto* stream, auto* normed, auto* stats,
+                             auto* centered) {
   using Row = Share<THREADS, WIDTH, VECTOR>;
   const Index row = blockIdx.x, start = row * WIDTH;
   PACK_OF(x, VECTOR) xs[Row::PACKS];
@@ -60,15 +61,19 @@ TURNOUT_INLINE void add_norm(const auto* x, const auto* branch, const auto* bias
   if constexpr (GIVEN(gain)) {
     const float mean = RMS ? 0.0f : block_sum<THREADS>(sum) * (1.0f / WIDTH);
     float squares = 0.0f;
-    Row::each([&](int pack, int) {
-      UNROLLED(i, VECTOR) squares += (values[pack][i] - mean) * (values[pack][i] - mean);
+    Row::each([&](int pack, int column) {
+      UNROLLED(i, VECTOR) {
+        values[pack][i] -= mean;
+        squares += values[pack][i] * values[pack][i];
+      }
+      store(centered, start + column, values[pack]);
     });
     const float inverse_std = rsqrtf(block_sum<THREADS>(squares) * (1.0f / WIDTH) + eps);
-    if (threadIdx.x == 0) store<2>(stats, 2 * row, {mean, inverse_std});
+    if (threadIdx.x == 0) store<2>(stats, 2 * row, {GIVEN(centered) ? 0.0f : mean, inverse_std});
     Row::each([&](int pack, int column) {
       const auto gains = load<VECTOR>(gain, column);
       const auto shifts = load<VECTOR>(shift, column);
-      UNROLLED(i, VECTOR) values[pack][i] = normalized(values[pack][i], mean, inverse_std) * gains[i] + shifts[i];
+      UNROLLED(i, VECTOR) values[pack][i] = values[pack][i] * inverse_std * gains[i] + shifts[i];
       store(normed, start + column, values[pack]);
     });
   }
@@ -82,6 +87,8 @@ TURNOUT_INLINE void add_norm_backward(const auto* grad_stream, const auto* grad_
                                       auto* grad_x, auto* grad_branch, auto* bias_parts, auto* gain_parts,
                                       auto* shift_parts) {
   using Row = Share<THREADS, WIDTH, VECTOR>;
+  // The stream's own gradient is needed last. The widest rows have no registers in which it could wait.
+  constexpr bool READ_AHEAD = Row::PACKS * VECTOR <= 16;
   float for_bias[Row::PACKS][VECTOR] = {}, for_gain[Row::PACKS][VECTOR] = {}, for_shift[Row::PACKS][VECTOR] = {};
 
   for (Index row = blockIdx.x; row < rows; row += gridDim.x) {
@@ -92,7 +99,7 @@ TURNOUT_INLINE void add_norm_backward(const auto* grad_stream, const auto* grad_
     Row::each([&](int pack, int column) {
       grads[pack] = load<VECTOR>(grad_normed, start + column);
       inputs[pack] = load<VECTOR>(stream, start + column);
-      passing[pack] = load<VECTOR>(grad_stream, start + column);
+      if (READ_AHEAD) passing[pack] = load<VECTOR>(grad_stream, start + column);
     });
     const auto row_stats = load<2>(stats, 2 * row);
     const float mean = RMS ? 0.0f : row_stats[0], inverse_std = row_stats[1];
@@ -116,6 +123,7 @@ TURNOUT_INLINE void add_norm_backward(const auto* grad_stream, const auto* grad_
 
     Row::each([&](int pack, int column) {
       const auto gains = load<VECTOR>(gain, column);
+      if (!READ_AHEAD) passing[pack] = load<VECTOR>(grad_stream, start + column);
       float total[VECTOR];
       UNROLLED(i, VECTOR) {
         total[i] = passing[pack][i];

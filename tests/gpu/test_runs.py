@@ -51,11 +51,18 @@ def test_a_run_moves_from_the_gpu_to_the_cpu_and_back(recipe):
     assert losses(train(recipe, "moved", fp32)) == pytest.approx(losses(train(recipe, "whole", fp32, *cpu)), rel=1e-4)
 
 
-@pytest.mark.parametrize("change", ["precision=pure", "precision.dtype=fp16", "train.activation_checkpointing=true"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        "precision=pure",
+        "precision.dtype=fp16 mixin=fp16 mixin.initial_scale=256",
+        "train.activation_checkpointing=true",
+    ],
+)
 def test_sixteen_bit_runs_follow_fp32(recipe, change):
     expected = losses(train(recipe, "fp32", "precision.dtype=fp32"))
     assert expected[-1] < 0.7 * expected[0]
-    assert losses(train(recipe, "narrow", change)) == pytest.approx(expected, rel=2e-2)
+    assert losses(train(recipe, "narrow", *change.split())) == pytest.approx(expected, rel=2e-2)
 
 
 def test_fp16_skips_steps_until_its_scale_fits(recipe):

@@ -17,7 +17,9 @@ from tests.support.cuda_cases import (
     random,
 )
 from tests.support.cuda_host import Host, cuda_kernels_on
-from turnout.api import dropout_mask, shipped
+from tests.support.models import FLOAT64, LLAMA, local_model, random_batch, relative_error, small_shape
+from turnout.api import Device, Mixin, Objective, Precision, dropout_mask, shipped
+from turnout_plugins.blocks.optimized import Optimized
 from turnout_plugins.kernels import activation, norm
 from turnout_plugins.kernels.cuda.program import parameter_block
 
@@ -76,8 +78,8 @@ FAULTS = {
         "if ((pack + 1) * THREADS * VECTOR <= WIDTH || column < WIDTH)",
         lambda: check_add_norm("cpu", 100, FP32),
     ),
-    "last row": ("activation.cu", "if (first + r < rows)", lambda: check_activation("cpu", 64, FP32)),
-    "last token": ("rope.cu", "if (token >= tokens) return;", lambda: check_rope("cpu", 64, FP32)),
+    "last row": ("strip.cuh", "if (first + r < rows)", lambda: check_activation("cpu", 64, FP32)),
+    "last head": ("heads.cu", "if (strip.column >= HEADS * PART) return;", lambda: check_rope("cpu", 64, FP32)),
 }
 
 
@@ -91,3 +93,16 @@ def test_a_removed_barrier_or_bounds_check_is_caught(tmp_path, name):
     path.write_text(path.read_text().replace(removed, "//" if "//" in removed else ""))
     with cuda_kernels_on(Host(tmp_path / "csrc")), pytest.raises(AssertionError):
         check()
+
+
+@pytest.mark.parametrize("changes", [{}, LLAMA | {"n_kv_heads": 2}], ids=["gpt2", "llama"])
+def test_a_model_resolved_for_a_gpu_matches_float64(host, changes):
+    class Planned(Optimized):
+        def resolve(self, device, precision):
+            return super().resolve(Device("cuda", "any", 2**30, BF16, present=False), precision)
+
+    shape, precision = small_shape(dropout=0.1, **changes), Precision(BF16, BF16, FP32, BF16, FP32)
+    models = local_model(shape, Planned(kernels="native"), precision=precision), local_model(shape, precision=FLOAT64)
+    objective = Objective(Mixin(BF16), torch.tensor(48.0))
+    grads, exact = (model.forward_backward([random_batch(shape)], objective)[1] for model in models)
+    assert max(map(relative_error, grads, exact)) < 3e-2

@@ -2,9 +2,9 @@
 
 import torch
 
-from tests.support.models import relative_error
-from turnout.api import IGNORE
-from turnout_plugins.kernels import activation, cross_entropy, norm, rope
+from tests.support.models import relative_error, small_shape
+from turnout.api import IGNORE, unpack
+from turnout_plugins.kernels import activation, adamw, block_norm, cross_entropy, heads, norm, rope
 
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
 TOLERANCE = {FP32: 3e-6, FP16: 1e-3, BF16: 6e-3}
@@ -64,6 +64,23 @@ def check_add_norm(device, width, dtype, residual=FP32, parts="x branch bias gai
     )
 
 
+def check_block_norm(device, width, dtype, branched=True, rms=False, rows=3):
+    """The mean is far from zero, where a 16-bit copy of the stream itself would have lost its differences."""
+    draw = random(device)
+    x, gain, shift = (1 if rms else 50) + draw(FP32, 2, rows, width), draw(dtype, width), draw(dtype, width)
+    branch = (draw(dtype, 2, rows, width), draw(dtype, width)) if branched else (None, None)
+    dropout = dropout_arguments(device, 2, rows, 0.1 * branched)
+
+    def reference(x, *others):
+        stream, normed, _ = norm.reference(x, *others, torch.float64)
+        return x if stream is None else stream, normed
+
+    arguments = x, *branch, *dropout, gain, None if rms else shift, 1e-5, rms
+    assert_same_function(
+        lambda *given: block_norm.add_norm(True, *given, dtype), reference, arguments, dtype, outputs=2
+    )
+
+
 def check_activation(device, width, dtype, kind="gelu", biased=True, rows=7):
     draw = random(device)
     up, gate = 2 * draw(dtype, rows, width), 2 * draw(dtype, rows, width) if kind == "swiglu" else None
@@ -75,6 +92,37 @@ def check_rope(device, head_dim, dtype, group=1, first=0, rows=5):
     positions = torch.arange(first, first + 2 * rows, device=device).view(2, rows)
     arguments = random(device)(dtype, 2, rows, 3, group + 2, head_dim), positions, 10_000.0, False
     assert_same_function(rope.rope, rope.reference, arguments, dtype)
+
+
+def check_heads(device, head_dim, dtype, group=1, positions="learned", biased=True, rows=9):
+    shape = small_shape(n_heads=3 * group, n_kv_heads=3, d_model=3 * group * head_dim, positions=positions)
+    draw, width, places = random(device), 3 * (group + 2) * head_dim, torch.arange(2 * rows, device=device).view(2, -1)
+
+    def reference(x, weight, bias):
+        packed = torch.nn.functional.linear(x, weight, bias).view(2, rows, 3, -1, head_dim)
+        return unpack(rope.reference(packed, places, shape.rope_theta, False) if positions == "rope" else packed)
+
+    arguments = draw(dtype, 2, rows, 16), draw(dtype, width, 16), draw(dtype, width) if biased else None
+    assert_same_function(lambda *given: heads.project_heads(*given, places, shape), reference, arguments, dtype, 3)
+
+
+def check_adamw(device, offset=0, rows=3):
+    """Against `torch.optim`, over steps of which one is skipped. The weights start `offset` elements into memory."""
+    draw, sizes = random(device), (1, 7, 768, 2**13, rows * 3001)
+    values = [draw(FP32, offset + size)[offset:] for size in sizes]
+    first, second = ([torch.zeros_like(value) for value in values] for _ in range(2))
+    steps, exact = [value.new_zeros(()) for value in values], [value.double() for value in values]
+    optimizer = torch.optim.AdamW(exact, lr=0.1, betas=(0.9, 0.999), eps=1e-3, weight_decay=0.3)
+    for skip in (False, True, False, False):
+        grads = [draw(FP32, size) for size in sizes]
+        flags = torch.tensor(4.0, device=device), torch.tensor(skip, device=device)
+        adamw.adamw(values, grads, first, second, steps, 0.1, 0.9, 0.999, 0.3, 1e-3, *flags)
+        for value, grad in zip(exact, grads, strict=True):
+            value.grad = None if skip else grad.double() / 4
+        optimizer.step()
+    assert_close(values, exact, FP32)
+    for ours, name in ((steps, "step"), (first, "exp_avg"), (second, "exp_avg_sq")):
+        assert_close(ours, [optimizer.state[value][name] for value in exact], FP32)
 
 
 def check_cross_entropy(device, width, dtype, size=None, first_id=0, given_lse=False, rows=5):
@@ -119,6 +167,9 @@ CASES = dict(
         case(check_add_norm, 7, FP32),
         case(check_add_norm, 1031, BF16, rate=0.1),
         case(check_add_norm, 4098, FP32, parts="x gain", rms=True),
+        case(check_block_norm, 768, BF16),
+        case(check_block_norm, 1000, BF16, branched=False, rms=True),
+        case(check_block_norm, 768, FP16, branched=False),
         case(check_activation, 3072, BF16, rows=13),
         case(check_activation, 1100, FP32),
         case(check_activation, 512, FP32, kind="gelu_tanh", rows=41),
@@ -128,7 +179,14 @@ CASES = dict(
         case(check_rope, 64, BF16),
         case(check_rope, 128, FP32, group=4, first=130_000),
         case(check_rope, 6, FP16, group=2),
+        case(check_heads, 64, BF16, rows=21),
+        case(check_heads, 128, BF16, group=4, positions="rope", biased=False),
+        case(check_heads, 12, FP32, group=2, positions="rope"),
+        case(check_heads, 5, FP32, group=3),
+        case(check_adamw),
+        case(check_adamw, offset=1),
         case(check_cross_entropy, 50304, BF16, size=50257),
+        case(check_cross_entropy, 151936, FP16, size=151930),
         case(check_cross_entropy, 256, FP32),
         case(check_cross_entropy, 4160, FP16, size=4001, first_id=4001, given_lse=True),
         case(check_cross_entropy, 1031, FP32, size=3),

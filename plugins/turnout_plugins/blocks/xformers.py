@@ -17,10 +17,13 @@ def require_xformers(device: Device) -> None:
         raise UserError(f"block.attention: xformers has kernels only for GPUs. Train on one, {_REMEDY}.")
     try:
         _fmha()
+        # It imports even if its compiled library does not load, and then has no kernel to offer.
+        if failure := import_module("xformers._cpp_lib")._cpp_library_load_exception:
+            raise ImportError(failure.__cause__ or "it was installed without its compiled library")
     except (ImportError, OSError) as error:
         raise UserError(
             f"block.attention: xformers' attention cannot be loaded ({error}). "
-            f"Install Turnout with its `xformers` extra, which picks a version that has it, {_REMEDY}."
+            f"Install Turnout with its `xformers` extra, in a build for the CUDA version of your PyTorch, {_REMEDY}."
         ) from error
 
 

@@ -3,10 +3,10 @@
 import ctypes
 import subprocess
 import tempfile
-import warnings
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
@@ -17,6 +17,7 @@ from turnout_plugins.kernels.cuda.program import parameter_block
 HERE = Path(__file__).parent
 MARGIN = 2**15
 """16-bit NaNs on each side of a tensor, which show a stray write and spoil the result of a stray read."""
+VERDICTS = ["", "a divergent shuffle", "a divergent barrier", "an impossible launch", "an overrun of shared memory"]
 
 
 def _library(source, *flags, mode=ctypes.RTLD_LOCAL):
@@ -41,7 +42,7 @@ def _thread(program, folder):
 class Host:
     """A GPU of one multiprocessor, so that a few rows are enough to send each block round its loop."""
 
-    multiprocessors = 1
+    multiprocessors, shared_memory = 1, 228 * 1024
 
     def __init__(self, csrc=None):
         self.folder = (csrc or shipped("csrc")) / "cuda"
@@ -49,8 +50,9 @@ class Host:
     def run(self, program, blocks, arguments):
         fenced = [_Fenced(x, n) if isinstance(x, torch.Tensor) else x for n, x in enumerate(arguments)]
         parameters = parameter_block([x.copy if isinstance(x, _Fenced) else x for x in fenced])
-        verdict = _scheduler().run_grid(_thread(program, self.folder), parameters, blocks, program.threads)
-        assert not verdict, ["", "a divergent shuffle", "a divergent barrier", "an impossible launch"][verdict]
+        sizes = blocks, program.threads, program.shared
+        verdict = _scheduler().run_grid(_thread(program, self.folder), parameters, *sizes)
+        assert not verdict, VERDICTS[verdict]
         for x in fenced:
             if isinstance(x, _Fenced):
                 x.copy_back()
@@ -85,8 +87,8 @@ def cuda_kernels_on(machine):
 
         return run
 
-    with torch.library._scoped_library("turnout", "FRAGMENT") as library:
-        with warnings.catch_warnings(action="ignore"):
-            for op, launch in Launches(lambda device: machine).by_op().items():
-                library.impl(op.name, kernel(op, launch), "CPU", allow_override=True)
+    with ExitStack() as stack:
+        for op, launch in Launches(lambda device: machine).by_op().items():
+            stack.enter_context(patch.dict(op._kernels, cpu=kernel(op, launch)))
+            stack.enter_context(patch.object(op, "_dispatch", kernel(op, launch)))
         yield

@@ -15,15 +15,17 @@ struct Coordinate {
 
 extern "C" {
 extern Coordinate threadIdx, blockIdx, gridDim;
+extern char dynamic_shared[];
 void __syncthreads();
 float __shfl_xor_sync(unsigned lanes, float value, int distance);
-int run_grid(void (*thread)(void**), void** parameters, unsigned blocks, unsigned threads);
-float exp2f(float), logf(float), fabsf(float), rintf(float), fmaxf(float, float), fmaf(float, float, float);
+int run_grid(void (*thread)(void**), void** parameters, unsigned blocks, unsigned threads, unsigned shared);
+float exp2f(float), expm1f(float), logf(float), log1pf(float), sqrtf(float), fabsf(float), rintf(float);
+float fmaxf(float, float), fmaf(float, float, float);
 }
 
 #define __sinf __builtin_sinf
 #define __cosf __builtin_cosf
-inline float rsqrtf(float x) { return 1 / __builtin_sqrtf(x); }
+inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline float __fdividef(float x, float y) { return x / y; }
 inline float __fmul_rn(float x, float y) { return x * y; }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }

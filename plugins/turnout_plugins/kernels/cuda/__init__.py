@@ -9,8 +9,10 @@ from turnout_plugins.kernels import cross_entropy
 from turnout_plugins.kernels.cuda.launches import Launches
 from turnout_plugins.kernels.selection import Offer, Unavailable
 
-_OPERATIONS = frozenset({"add_norm", "activation", "rope", "cross_entropy"})
-_PREFERRED: frozenset[str] = frozenset()
+_OPERATIONS = frozenset(
+    {"add_norm", "activation", "rope", "heads", "centered_norm", "linear", "cross_entropy", "adamw"}
+)
+_PREFERRED = _OPERATIONS
 """Those that `make gpu-check` has shown to be right, and faster than the compiled reference, on a real GPU."""
 
 
@@ -21,8 +23,7 @@ def load(device: Device, precision: Precision) -> Offer:
         raise Unavailable(f"there are none for {unknown.pop()}")
     if torch.bfloat16 in dtypes and device.fastest_dtype != torch.bfloat16:
         raise Unavailable("bf16 needs an Ampere GPU or a later one")
-    # A device without an index is one that a run is being planned for, and is not here.
-    if device.index is not None:
+    if device.present:
         try:
             _register()
             cross_entropy.logsumexp(torch.zeros(1, 1, device=device.torch), 1)

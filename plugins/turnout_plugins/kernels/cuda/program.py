@@ -33,6 +33,8 @@ class Program(NamedTuple):
     constants: tuple[int, ...]
     """The function's template arguments after the first, which is `threads`."""
     kinds: tuple[Kind, ...]
+    shared: int
+    """Bytes of dynamic shared memory."""
 
     @property
     def entry(self) -> str:
@@ -61,12 +63,12 @@ def parameter_block(arguments: Sequence[Argument]) -> ctypes.Array[ctypes.c_char
     block = ctypes.create_string_buffer(16 * count)
     first = ctypes.addressof(block) + 8 * count
     layout = "".join(["f4x" if isinstance(argument, float) else "q" for argument in arguments])
-    values = [_address(argument) if isinstance(argument, Tensor) else argument or 0 for argument in arguments]
+    values = [address(argument) if isinstance(argument, Tensor) else argument or 0 for argument in arguments]
     struct.pack_into(f"={count}Q{layout}", block, 0, *range(first, first + 8 * count, 8), *values)
     return block
 
 
-def _address(tensor: Tensor) -> int:
+def address(tensor: Tensor) -> int:
     if not tensor.is_contiguous():
         raise ValueError(f"Turnout's kernels take contiguous tensors, and one has strides {tensor.stride()}.")
     return tensor.data_ptr()

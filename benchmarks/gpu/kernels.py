@@ -1,0 +1,157 @@
+"""Each kernel's time, against a copy of as many bytes and against the same function under `torch.compile`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from gpu.timing import backward_of, copy_bandwidth, seconds
+from torch.nn import functional as F
+
+from turnout.api import unpack
+from turnout_plugins.kernels import activation, adamw, block_norm, cross_entropy, heads, norm, rope
+
+BF16, FP32 = torch.bfloat16, torch.float32
+
+
+@dataclass
+class Workload:
+    """One pass of one operation."""
+
+    name: str
+    bytes: int
+    """What the kernel reads and writes of its large tensors."""
+    native: Callable
+    make_rival: Callable
+    """Gives PyTorch's counterpart of `native`."""
+
+
+def compiled(function, *arguments):
+    torch.compiler.reset()
+    # A backward pass that is repeated cannot overwrite what the forward pass kept.
+    torch._functorch.config.donated_buffer = False
+    backend = "inductor" if torch.cuda.is_available() else "aot_eager"
+    return partial(torch.compile(function, backend=backend, dynamic=False, fullgraph=True), *arguments)
+
+
+def norms(random, elements, width, rms=False, rate=0.0, residual=FP32):
+    rows = elements // width
+    x, branch = (random(1, rows, width, dtype=dtype).requires_grad_() for dtype in (residual, BF16))
+    gain = random(width).requires_grad_()
+    bias, shift = (None if rms else random(width).requires_grad_() for _ in range(2))
+    index = torch.arange(rows, device=x.device)
+    dropout = (index[:1], index[None], index[1], rate) if rate else (None, None, None, 0.0)
+    inputs, grads = [p for p in (x, branch, bias, gain, shift) if p is not None], [x.detach() + 1, branch.detach() + 1]
+
+    def run(function):
+        return function(x, branch, bias, *dropout, gain, shift, 1e-5, rms, BF16)[:2]
+
+    name = f"{'Dropout + add' if rate else 'Add'} + {'RMSNorm' if rms else 'LayerNorm'}, {width}"
+    name += ", bf16 residual" if residual == BF16 else ""
+    native, rival = partial(run, partial(block_norm.add_norm, True)), partial(compiled, run, norm.reference)
+    # An fp32 stream is kept for the backward pass as a third bf16 tensor.
+    yield Workload(name, 2 * x.nbytes + (2 + (residual == FP32)) * branch.nbytes, native, rival)
+    backward = partial(backward_of, inputs=inputs, grads=grads)
+    yield Workload(f"{name}, backward", 2 * x.nbytes + 3 * branch.nbytes, backward(native), lambda: backward(rival()))
+
+
+def activations(random, elements, width, gated=False):
+    grad, up = (random(elements // width, width) for _ in range(2))
+    other = random(*up.shape) if gated else random(width)
+    arguments = (up, other, None, False) if gated else (up, None, other, False)
+
+    def plain(up, other):
+        return (F.silu(other.float()) * up if gated else F.gelu(up.float() + other)).to(BF16)
+
+    def plain_backward(up, other):
+        """Like the kernel, it makes the activation again."""
+        hidden, pull_back = torch.func.vjp(plain, up, other)
+        return hidden, *pull_back(grad)
+
+    name, size = f"{'SwiGLU' if gated else 'Bias + GELU'}, {width}", (2 + gated) * up.nbytes
+    yield Workload(name, size, partial(activation.activate, *arguments), partial(compiled, plain, up, other))
+    native = partial(activation.activate_backward, grad, *arguments)
+    yield Workload(f"{name}, backward", 2 * size, native, partial(compiled, plain_backward, up, other))
+
+
+def rotations(random, elements):
+    qkv = random(1, elements // (8 * 6 * 128), 8, 6, 128)
+    positions = torch.arange(qkv.shape[1], device=qkv.device)[None] % 8192
+    separate = [part.contiguous() for part in unpack(qkv)]
+
+    def plain(qkv):
+        return [part.contiguous() for part in unpack(rope.reference(qkv, positions, 5e5, False))]
+
+    name, size = "RoPE, 32 + 8 + 8 heads of 128", 2 * qkv.nbytes
+    yield Workload(name, size, partial(heads.split_heads, qkv, positions, 5e5), partial(compiled, plain, qkv))
+    leaf, native = qkv.detach().requires_grad_(), partial(heads.join_heads, *separate, positions, 5e5, False)
+    yield Workload(f"{name}, backward", size, native, lambda: backward_of(compiled(plain, leaf), [leaf], separate))
+
+
+def joins(random, elements):
+    separate = [random(1, elements // (3 * 768), 12, 64) for _ in range(3)]
+
+    def plain(*separate):
+        joined = torch.stack(separate, dim=3).flatten(2)
+        return joined, joined.sum((0, 1))
+
+    native, rival = partial(heads.join_heads, *separate, None, 0.0, True), partial(compiled, plain, *separate)
+    yield Workload("Join attention's gradients, and sum for the bias", 6 * separate[0].nbytes, native, rival)
+
+
+def losses(random, elements, size):
+    width = size + -size % 64
+    logits = random(4 * elements // width, width)
+    columns, grad = torch.arange(width, device=logits.device), random(dtype=FP32)
+    labels = torch.randint(size, (len(logits),), device=logits.device)
+
+    def plain(logits):
+        masked = logits.float().masked_fill(columns >= size, -torch.inf)
+        lse, hit = masked.logsumexp(1, keepdim=True), columns == labels[:, None]
+        return lse - logits.gather(1, labels[:, None]), (((masked - lse).exp() - hit.float()) * grad).to(BF16)
+
+    native = partial(cross_entropy.cross_entropy, logits, size, labels, 0, None, grad)
+    yield Workload(
+        f"Cross-entropy and its gradient, {size}", 2 * logits.nbytes, native, partial(compiled, plain, logits)
+    )
+
+
+def updates(random, elements):
+    tensors = [[random(elements // 32, dtype=FP32).abs() for _ in range(32)] for _ in range(4)]
+    one = tensors[0][0].new_ones(())
+    arguments = *tensors, [one.clone() for _ in range(32)], 3e-4, 0.9, 0.95, 0.1, 1e-8, one, one == 0
+    native, rival = partial(adamw.adamw, *arguments), partial(adamw.reference, *arguments)
+    yield Workload("AdamW (PyTorch's is its fused kernel)", 7 * 4 * elements, native, lambda: rival)
+
+
+GROUPS = [
+    partial(norms, width=768),
+    partial(norms, width=2048, rate=0.1),
+    partial(norms, width=7168),
+    partial(norms, width=8192, rms=True, residual=BF16),
+    partial(norms, width=16384, rms=True),
+    partial(activations, width=3072),
+    partial(activations, width=14336, gated=True),
+    rotations,
+    joins,
+    partial(losses, size=50257),
+    partial(losses, size=128256),
+    updates,
+]
+
+
+def workloads(device, elements, groups=GROUPS):
+    def random(*shape, dtype=BF16):
+        return torch.randn(shape, device=device, dtype=dtype)
+
+    for group in groups:
+        yield from group(random, elements)
+
+
+def table(device, elements):
+    bandwidth = copy_bandwidth(device, elements)
+    yield ["Kernel", "Turnout", f"Share of a copy's {bandwidth / 1e9:,.0f} GB/s", "Compiled PyTorch", "Speed-up"]
+    for work in workloads(device, elements):
+        ours, theirs = seconds(work.native), seconds(work.make_rival())
+        share = work.bytes / ours / bandwidth
+        yield [work.name, f"{ours * 1e6:,.0f} µs", f"{share:.0%}", f"{theirs * 1e6:,.0f} µs", f"{theirs / ours:.2f}"]
