@@ -3,4 +3,4 @@
 #   turnout compare experiment-fp16 --vary precision.dtype=bf16,fp16 --seeds 3 --out runs/fp16
 extends: experiment-blocks
 model: {n_layers: 2, d_model: 64}
-train: {steps: 100}
+train: {steps: 60}

@@ -52,9 +52,9 @@ def draw_loss(axes: Axes, comparison: Comparison) -> None:
     count = len(comparison.finished)
     for order, (result, _) in enumerate(comparison.finished):
         # Each line is thinner than the one below it, so that equal curves all stay in sight.
-        thickness = 1 - order / max(1, count - 1)
-        _line(axes, comparison, result, "loss", linewidth=0.9 + 1.5 * thickness)
-        _line(axes, comparison, result, "val_loss", marker="o", markersize=4 + 3 * thickness, linewidth=0, zorder=3)
+        thickness = (count - 1 - order) / max(1, count - 1)
+        _line(axes, comparison, result, "loss", linewidth=1.1 + 2.5 * thickness)
+        _line(axes, comparison, result, "val_loss", marker="o", markersize=4 + 4 * thickness, linewidth=0, zorder=3)
     _by_step(axes)
 
 
@@ -83,9 +83,9 @@ def _by_step(axes: Axes) -> None:
     axes.grid(axis="y")
     axes.set_xlabel("step")
     axes.set_xlim(left=0)
-    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-    axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_locator(MaxNLocator(8, steps=[1, 2, 5, 10]))
 
 
 def svg(draw: Callable[[Axes, Comparison], None], comparison: Comparison) -> str:

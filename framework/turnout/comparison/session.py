@@ -60,7 +60,9 @@ def compare_variants(
         runs = _train(queue, partial(run_trial, recipe=recipe, overrides=overrides), errors, say, quiet=quiet)
         outcomes = [_outcome(variant, trials.get(variant.name, []), runs, errors) for variant in variants]
         varied = " and ".join(variants[0].settings) or "seed"
-        return _report(analyse(f"{Path(recipe).name.removesuffix('.yaml')} by {varied}", outcomes), out, quiet=quiet)
+        return _report(
+            analyse(f"{Path(recipe).name.removesuffix('.yaml')}, varying {varied}", outcomes), out, quiet=quiet
+        )
 
 
 def compare_folders(folders: Sequence[Path], out: Path, *, quiet: bool) -> Comparison:

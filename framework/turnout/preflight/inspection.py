@@ -36,7 +36,7 @@ def inspect_run(recipe: Recipe, nodes: int, nproc: int, gpu: str | None, gibibyt
     settings, world = recipe.settings, target_world(nodes, nproc)
     device, notes = target_device(settings.device, world, gpu, gibibytes)
     plan = make_plan(recipe, world, device, open_data=open_data if settings.data.train else _no_data)
-    state = _partitioner(plan, {}).state_dict()
+    state, resolved = _partitioner(plan, {}).state_dict(), plan.to_dict()
     model, without_memory = model_to_trace(plan)
     distributions(model)
     share, memory = Share.of(plan, model), None
@@ -63,7 +63,7 @@ def inspect_run(recipe: Recipe, nodes: int, nproc: int, gpu: str | None, gibibyt
         communication=estimate_traffic(plan, share),
         resume_nodes=list(_resume_nodes(plan, state)),
         header=describe(plan, parameters),
-        recipe=plan.to_dict(),
+        recipe=resolved,
         notes=[*notes, *remarks(plan), *_about_saved_run(plan), *(_about_memory(plan, memory) if memory else ())],
     )
 

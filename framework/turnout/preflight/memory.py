@@ -139,7 +139,7 @@ class _Step:
 
     def _backward(self, cost: Cost, elements: int, communication: int = 0) -> None:
         self._ledger.borrow(workspace=cost.backward.rise, communication=communication)
-        self._ledger.change(activations=-cost.forward.change, gradients=self._narrow * elements)
+        self._ledger.change(activations=-cost.forward.change, gradients=self._share.gradient.itemsize * elements)
 
     def _keys_and_values(self, *, forward: bool) -> int:
         """Those of the other context-parallel ranks, and in the backward pass their gradients both ways."""
@@ -173,7 +173,7 @@ class _Step:
             return
         layout, ledger, wide = self._plan.layout, self._ledger, self._plan.precision.reduction.itemsize
         self._release(unit, final or not layout.keeps_gathered)
-        fresh, whole = self._narrow * unit.elements, _FP32 * unit.elements
+        fresh, whole = self._share.gradient.itemsize * unit.elements, _FP32 * unit.elements
         if layout.keeps_gathered and wide == _FP32 and not final:
             ledger.change(gradients=(0 if unit.waiting else whole) - fresh)
             unit.waiting = True
@@ -190,9 +190,6 @@ class _Step:
     def _collect(self) -> None:
         """One process moves each gradient to an fp32 total after the pass."""
         for unit in (self._root, *self._units):
-            fresh = self._narrow * unit.elements
-            if not unit.reduced and self._narrow != _FP32:
-                self._ledger.change(gradients=_FP32 * unit.elements)
-            if unit.reduced or self._narrow != _FP32:
-                self._ledger.change(gradients=-fresh)
+            fresh = self._share.gradient.itemsize * unit.elements
+            self._ledger.change(gradients=(0 if unit.reduced else _FP32 * unit.elements) - fresh)
             unit.reduced = True

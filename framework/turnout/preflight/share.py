@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import accumulate, count, pairwise
 from typing import Self
 
+import torch
 from torch import Tensor
 
 from turnout.contracts.mesh import Layout
@@ -35,10 +36,12 @@ class Share:
     """In a micro-batch."""
     length: int
     """The tokens of each sample that a branch of a block sees."""
+    gradient: torch.dtype
+    """As a backward pass leaves it. One process asks for fp32 where that is what it will add up."""
 
     @classmethod
     def of(cls, plan: Plan, model: GPT) -> Self:
-        layout, split = plan.layout, plan.block.split(plan.shape)
+        layout, precision, split = plan.layout, plan.precision, plan.block.split(plan.shape)
         ways, chunks = layout.feature_shards, layout.sequence_shards
         names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
         axes = {f"blocks.{n}.{name}": axis for n in model.blocks for name, axis in split.axes.items()} if split else {}
@@ -56,6 +59,7 @@ class Share:
             passes,
             math.ceil(plan.rank_batch / passes),
             ways * math.ceil(plan.shape.seq_len / (chunks * ways)),
+            torch.float32 if (plan.world.size, precision.reduction) == (1, torch.float32) else precision.parameter,
         )
 
     @property

@@ -120,6 +120,8 @@ def _give_fake_parameters(model: GPT, share: Share, blocks: Iterable[nn.Module])
         for name, meta in model.named_parameters()
         if meta in used
     }
+    for fake in fakes.values():
+        fake.grad_dtype = share.gradient
     for module in model.modules():
         for name, meta in list(module.named_parameters(recurse=False, remove_duplicate=False)):
             setattr(module, name, fakes.get(meta, meta))
@@ -185,7 +187,7 @@ def trace_optimizer(plan: Plan, share: Share, names: Iterable[str]) -> tuple[int
         weights = [_FakeWeight(key, share.whole[key], box, (0,) * box.ndim, ranks=ranks) for key, box in boxes.items()]
         grads = [torch.empty_like(box) for box in boxes.values()]
         meter.phase()
-        optimizer = plan.recipe.optimizer.options.build(weights, plan.precision)
+        optimizer = plan.optimizer.build(weights, plan.precision)
         state = meter.phase().change
         optimizer.step(grads, 1.0, torch.tensor(1.0), torch.tensor(False))
         return state, meter.phase().rise
