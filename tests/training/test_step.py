@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 from tests.support.commands import read_metrics, write_recipe
 from tests.support.models import FLOAT64, local_model, random_batch, relative_error
-from turnout import UserError, train
+from turnout import RunError, UserError, train
 from turnout.api import IGNORE, Batch, World
 from turnout.hardware import find_device
 from turnout.recipe.recipe import load_recipe
@@ -131,7 +131,9 @@ def test_a_padded_vocabulary_is_never_stored_and_takes_no_probability(recipe):
         ("model.n_heads=4 model.n_kv_heads=3", "3 does not divide model.n_heads"),
         ("model.positions=rope model.d_model=6", "must be even"),
         ("model.max_positions=8", "more than the model's 8 learned positions"),
-        ("model.d_model=65536 model.n_layers=1000", "GiB on each rank"),
+        ("model.d_model=65536 model.n_layers=1000", "parameters need about .* TiB on each rank"),
+        ("train.global_batch=16000000 model.seq_len=16000", "samples a rank need about"),
+        ("mixin.hysteresis=3", "The mixin 'fp32' has no options"),
         ("data.train=absent.txt", "absent.txt"),
     ],
 )
@@ -148,3 +150,13 @@ def test_metrics_have_a_line_for_each_step_and_validation_where_it_ran(recipe):
     assert set(lines[0]) == {"step", "loss", "grad_norm", "lr", "skipped", "loss_scale"}
     assert [line["step"] for line in lines if "val_loss" in line] == [3, 6, 8]
     assert (summary.finished, summary.loss, summary.val_loss) == (True, lines[-1]["loss"], lines[-1]["val_loss"])
+
+
+def test_running_out_of_memory_fails_the_run_with_advice(recipe):
+    recipe.with_name("greedy.py").write_text(
+        "import turnout, turnout.api\n"
+        "class Greedy(turnout.api.Schedule):\n    def factor(self, step, steps): return len(bytearray(2**60))\n"
+        "@turnout.hookimpl\ndef turnout_schedule(): yield turnout.Component('greedy', '', Greedy)\n"
+    )
+    with pytest.raises(RunError, match=r"Out of memory at 12 sample.*Lower train.micro_batch"):
+        train(recipe, f"plugins={recipe.with_name('greedy.py')}", "schedule=greedy")

@@ -129,6 +129,9 @@ def choose(kind: str, node: Node, registry: Registry) -> Choice[Any]:
         for key, option in entries.items()
         if key in model.model_fields or option.written_for is None or offer.answers_to(option.written_for)
     }
+    if options and not model.model_fields:
+        key, option = next(iter(options.items()))
+        raise option.error(f"{kind}.{key}", f"unknown key. The {kind} '{offer.component.name}' has no options.")
     return Choice(offer, validate(model, replace(node, content=options), kind, list(key_paths(Settings))))
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from turnout.contracts.logger import RunInfo
-from turnout.errors import UserError
+from turnout.errors import RunError, UserError
 from turnout.hardware import World, find_device, peak_memory
 from turnout.recipe.recipe import Recipe
 from turnout.runs import resume
@@ -48,6 +48,7 @@ def run_session(recipe: Recipe, reporter: Reporter) -> Summary:
             return _summary(plan, saved.state.parameters, {"step": saved.state.step} | line, None)
 
         stack.enter_context(_determinism(plan))
+        stack.enter_context(_memory_advice(plan))
         job = assemble(plan, saved)
         reporter.header(describe(plan, sum(job.parameters.values())))
         notes = on_first_rank(lambda: folder.begin(plan.to_dict(), steps[0] - 1, damaged))
@@ -151,3 +152,14 @@ def _determinism(plan: Plan) -> Iterator[None]:
         yield
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+@contextmanager
+def _memory_advice(plan: Plan) -> Iterator[None]:
+    try:
+        yield
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        raise RunError(
+            f"Out of memory at {plan.micro_batch} sample(s) a pass. Lower train.micro_batch, set "
+            f"train.activation_checkpointing=true, or use more ranks; the run stays the same.\n{error}"
+        ) from error

@@ -16,7 +16,11 @@ from turnout.model.layers import Normal
 from turnout.runs.checkpoint import Checkpoint
 from turnout.training.optimizer import MixedOptimizer
 from turnout.training.plan import Plan
-from turnout.training.sizing import state_bytes
+from turnout.training.sizing import sample_bytes, state_bytes
+from turnout.units import size
+
+_BYTES_PER_TOKEN = 4 * 3 * 8
+"""Ids, labels and positions in int64, for this step and those that are read ahead."""
 
 
 @dataclass(frozen=True)
@@ -78,10 +82,16 @@ def recomputed(forward: Callable[[Tensor, Context], Tensor], x: Tensor, context:
 
 
 def _check_memory(plan: Plan) -> None:
-    """Refuse a model whose weights and gradients alone cannot fit, before the machine starts to swap."""
-    if (least := state_bytes(plan.shape, plan.layout, plan.precision)) > 2 * plan.device.memory:
-        raise UserError(
-            f"model: {plan.shape.matrix_weights:,} parameters need about {least / 2**30:,.0f} GiB on each rank, "
-            f"and this one has {plan.device.memory / 2**30:.0f} GiB. Use more ranks or a smaller model; "
-            "`turnout check` sizes a run."
-        )
+    """Refuse a run that is far from fitting, before the machine starts to swap. The counts have room to spare."""
+    shape, sizes = plan.shape, (plan.shape, plan.layout, plan.precision)
+    needs = {
+        f"model: {shape.matrix_weights:,} parameters": state_bytes(*sizes),
+        f"model.seq_len: samples of {shape.seq_len:,} tokens": sample_bytes(*sizes, recompute=True, logits=False),
+        f"train.global_batch: {plan.rank_batch:,} samples a rank": plan.rank_batch * shape.seq_len * _BYTES_PER_TOKEN,
+    }
+    for subject, need in needs.items():
+        if need > 1.5 * plan.device.memory:
+            raise UserError(
+                f"{subject} need about {size(need)} on each rank, and this one has {size(plan.device.memory)}. "
+                "Use more ranks or a smaller size; `turnout check` sizes a run."
+            )
