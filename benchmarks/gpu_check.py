@@ -31,7 +31,7 @@ from turnout.hardware import find_device
 from turnout_plugins.kernels import cuda
 
 ROOT = Path(__file__).parents[1]
-PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-rfs", "--disable-warnings", "-p", "no:cacheprovider"]
 TESTS = ["tests/gpu", "tests/inference/test_on_gpu.py", "tests/mesh/test_context.py", "tests/data/test_loader.py"]
 PARTS = ["tests", "kernels", "attention", "steps"]
 
@@ -64,8 +64,7 @@ def checks():
 
 def run_check(name, command):
     result = subprocess.run(command, cwd=ROOT, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-    if result.returncode:
-        print(result.stdout, flush=True)
+    print(f"{name}:\n{result.stdout}", flush=True)
     return [name, "FAILED" if result.returncode else "passed", result.stdout.strip().rpartition("\n")[2].strip("= ")]
 
 
@@ -94,7 +93,8 @@ def check_table(sizes, parts):
             threads.submit(in_own_process, warm_kernels, sizes)
         if "steps" in parts:
             time_baseline(sizes, sizes.models[-1], seconds=0)
-    return [["Check", "Result", "Last line"], *(row.result() for row in rows)]
+    missing = [] if shutil.which("compute-sanitizer") else [["compute-sanitizer", "not run", "It is not on the PATH"]]
+    return [["Check", "Result", "Last line"], *(row.result() for row in rows), *missing]
 
 
 def warm_kernels(sizes):

@@ -23,11 +23,11 @@ def cell(device, choice, inputs, mask):
     option, restriction = CHOICES[choice]
     try:
         backend = Standard(attention=option).resolve(find_device(device), Precision()).attention_backend()
+        with restriction():
+            forward = partial(backend.attend, *qkv, mask)
+            return f"{(seconds(forward) + seconds(backward_of(forward, qkv, grad))) * 1e6:,.0f} µs"
     except UserError:
         return "cannot run"
-    with restriction():
-        forward = partial(backend.attend, *qkv, mask)
-        return f"{(seconds(forward) + seconds(backward_of(forward, qkv, grad))) * 1e6:,.0f} µs"
 
 
 def table(device, shapes):

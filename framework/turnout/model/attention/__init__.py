@@ -19,9 +19,9 @@ class TorchAttention(PiecewiseAttention):
         plain = not mask.offset and mask.starts is None and query.shape[1] == key.shape[1]
         if not (plain and _stays_fused(query, key)):
             return super().attend(query, key, value, mask)
-        heads = (part.transpose(1, 2) for part in (query, key, value))
+        q, k, v = (part.transpose(1, 2) for part in (query, key, value))
         grouped = query.shape[2] != key.shape[2]
-        return F.scaled_dot_product_attention(*heads, is_causal=True, enable_gqa=grouped).transpose(1, 2)
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=grouped).transpose(1, 2)
 
     def forward_piece(
         self, query: Tensor, key: Tensor, value: Tensor, piece: Piece, scale: float

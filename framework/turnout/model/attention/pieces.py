@@ -78,7 +78,7 @@ class Segments:
         tokens = part[0]
         if self.index is not None:
             tokens = tokens.new_zeros(batch * length, *tokens.shape[1:]).index_add_(0, self.index, tokens)
-        return tokens.unflatten(0, (batch, length))
+        return tokens.view(batch, length, *tokens.shape[1:])
 
     def pad(self, lse: Tensor) -> Tensor:
         """A (1, heads, tokens) logsumexp as CUTLASS kernels keep it: a row of whole warps for each segment."""

@@ -83,11 +83,12 @@ def _forward(
     batch, queries, _, head_dim = query.shape
     outs, lses = [], []
     for piece in cut(Mask(offset, starts), queries, key.shape[1]):
-        inputs = _aligned(piece.queries.take(query)), *(_aligned(piece.keys.take(x)) for x in (key, value))
-        out, lse = _backends[backend]().forward_piece(*inputs, piece=piece, scale=head_dim**-0.5)
+        k, v = (_aligned(piece.keys.take(x)) for x in (key, value))
+        out, lse = _backends[backend]().forward_piece(_aligned(piece.queries.take(query)), k, v, piece, head_dim**-0.5)
         outs.append(piece.queries.spread(out[..., :head_dim], batch, queries))
         if lse.shape[0] * lse.shape[2] == batch * queries:
             return outs[0].contiguous(), piece.queries.spread(lse.mT, batch, queries).mT.contiguous()
+        # Queries outside the piece get the logarithm of 0.
         seen = piece.queries.spread(lse.new_ones(len(lse), lse.shape[2], 1), batch, queries)
         lses.append((piece.queries.spread(lse.mT, batch, queries) + seen.log()).mT)
     if not outs:

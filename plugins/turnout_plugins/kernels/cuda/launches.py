@@ -136,6 +136,8 @@ class Launches:
         sums: Maybe,
     ) -> None:
         batch, length, kv_heads, slots, head_dim = qkv.shape
+        if positions is not None and positions.shape != (batch, length):
+            raise ValueError("rope takes one position for each token")
         part, count, tokens = head_dim if positions is None else head_dim // 2, kv_heads * slots, batch * length
         vector, at_once = _vector(part, *sources), TUNE["hr"] * (2 if positions is None else 1)
         frequencies = None if positions is None else _frequencies(head_dim, theta, qkv.device)
