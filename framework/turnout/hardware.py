@@ -33,7 +33,7 @@ class Device:
 
     @property
     def torch(self) -> torch.device:
-        return torch.device(self.type, self.index)
+        return torch.device(self.type) if self.index is None else torch.device(self.type, self.index)
 
 
 @dataclass(frozen=True)

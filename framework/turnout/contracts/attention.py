@@ -47,7 +47,7 @@ class AttentionBackend(ABC):
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask) -> Tensor:
         """The output, with a gradient."""
-        out: Tensor = _Attend.apply(self, query, key, value, mask)
+        out: Tensor = _Attend.apply(self, query, key, value, mask)  # type: ignore[no-untyped-call]
         return out
 
     def attend_packed(self, qkv: Tensor, mask: Mask) -> Tensor:

@@ -49,7 +49,8 @@ def parameters_on_meta(seed: int = 0) -> Iterator[None]:
             return None
         return nn.Parameter(torch.empty(parameter.shape, device="meta"), parameter.requires_grad)
 
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta), torch.random.fork_rng(devices=[]):
+    hook = nn.modules.module.register_module_parameter_registration_hook(to_meta)  # type: ignore[arg-type]
+    with hook, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         yield
 

@@ -30,7 +30,7 @@ def recipe_schema(registry: Registry) -> dict[str, Any]:
 
     def component(kind: str, *other_names: str) -> dict[str, Any]:
         offers = [offer for offer in options if offer.kind == kind]
-        forms = [{"enum": [*other_names, *(name for offer in offers for name in _names(offer))]}]
+        forms: list[dict[str, Any]] = [{"enum": [*other_names, *(name for offer in offers for name in _names(offer))]}]
         for offer in offers:
             form = definition(options[offer])
             name = {"enum": [*other_names, *_names(offer)], "description": offer.component.summary}
@@ -40,7 +40,10 @@ def recipe_schema(registry: Registry) -> dict[str, Any]:
     def one_or_many(item: dict[str, Any]) -> dict[str, Any]:
         return {"anyOf": [item, {"type": "array", "items": item}, {"type": "null"}]}
 
-    root = definition(Settings) | {"title": "Turnout recipe", "description": "A recipe for turnout train."}
+    root: dict[str, Any] = definition(Settings) | {
+        "title": "Turnout recipe",
+        "description": "A recipe for turnout train.",
+    }
     root["properties"] = {
         "extends": {"type": "string", "description": "A built-in recipe's name, or a path relative to this file."},
         "plugins": one_or_many({"type": "string"}) | {"description": "Unpackaged plugins. Naming one runs its code."},

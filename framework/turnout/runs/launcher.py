@@ -85,8 +85,8 @@ def _result(folder: Path, statuses: Sequence[int | None], stop: StopRequest) -> 
         _, _, rank, status = failures[0].name.split("-")
         message = failures[0].read_text(encoding="utf-8")
         raise UserError(message) if status == "2" else RunError(f"Rank {rank} failed: {message}")
-    status = max(status or 0 for status in statuses)
-    raise Interrupted(status - 128) if status > 128 else RunError(f"A rank exited with status {status}.")
+    worst = max(filter(None, statuses))
+    raise Interrupted(worst - 128) if worst > 128 else RunError(f"A rank exited with status {worst}.")
 
 
 def meeting_place() -> Path | None:

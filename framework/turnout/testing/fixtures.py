@@ -44,7 +44,7 @@ def reference(*overrides: str) -> Recipe:
 
 def small_shape(**changes: Any) -> ModelShape:
     """GPT-2's architecture at a size that runs in milliseconds, with any changes."""
-    sizes = {"n_layers": 2, "n_heads": 4, "d_model": 32, "seq_len": 16, "vocab_size": 67} | changes
+    sizes: dict[str, Any] = {"n_layers": 2, "n_heads": 4, "d_model": 32, "seq_len": 16, "vocab_size": 67} | changes
     derived = {"n_kv_heads": sizes["n_heads"], "d_mlp": 4 * sizes["d_model"], "max_positions": sizes["seq_len"]}
     return ModelShape(**derived | sizes)
 

@@ -155,7 +155,8 @@ def make_plan(
             f"{recipe.settings.model.init_from} records no tokenizer, and its {data.vocab_size:,} token ids are not "
             f"those of '{data.tokenizer.name}'. Name the tokenizer that it was trained with.",
         )
-    shape = ModelShape(**sizes | {"vocab_size": data.vocab_size})
+    sizes["vocab_size"] = data.vocab_size
+    shape = ModelShape(**sizes)
     layout = recipe.mesh.options.layout(world, shape, recipe.block.options.split(shape))
     return Plan(recipe, world, device, precision, mixin, shape, layout, data, origin)
 
