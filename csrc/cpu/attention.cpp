@@ -79,9 +79,17 @@ struct Task {
     Span seen = seen_by(query);
     Index begin = std::clamp<Index>(seen.begin - scored.begin, 0, scored.size());
     Index end = std::clamp<Index>(seen.end - scored.begin, 0, scored.size());
-    std::fill_n(scores, begin, -INFINITE);
+    if (begin) std::fill_n(scores, begin, -INFINITE);
     for (Index i = round_down(end, LANES); i < scored.size(); i += LANES) {
       store(scores + i, first_lanes(load(scores + i), end - i, -INFINITE));
+    }
+  }
+
+  // Starts to fetch rows. They lie too far apart for the processor to foresee.
+  TURNOUT_INLINE void fetch(const Heads& x, Span tokens, Index member = 0) const {
+    for (Index token = tokens.begin; token < tokens.end; ++token) {
+      const T* row = x.at(batch, token, head, member).as<T>();
+      for (Index i = 0; i < a.head_dim; i += 64 / sizeof(T)) __builtin_prefetch(row + i, 0, 2);
     }
   }
 
@@ -107,36 +115,46 @@ struct Task {
 
 // ---- Forward
 
-// One query's softmax so far. `peak` is the largest score, before scaling.
-struct Softmax {
-  Vec total{};
-  float peak = -INFINITE;
+constexpr Index FORWARD_KEYS = 512, FORWARD_STRIDE = FORWARD_KEYS + 32;
 
-  // Turns more scores into weights, and rescales `mixed`, the weighted sum of the earlier values, to match.
+// A strip's softmax so far. Its rows go through each loop together, so that none waits for its own last result.
+struct Softmax {
+  Vec total[TILE_ROWS];
+  float peak[TILE_ROWS];  // The largest score, before scaling.
+
+  Softmax() { std::fill_n(total, TILE_ROWS, Vec{}), std::fill_n(peak, TILE_ROWS, -INFINITE); }
+
+  // Turns more scores into weights, and rescales `mixed`, the weighted sums of the earlier values, to match.
   template <class T>
-  TURNOUT_INLINE void extend(const float* scores, Index count, float factor, T* weights, float* mixed, Index width) {
-    Vec peaks = splat(-INFINITE);
-    for (Index i = 0; i < count; i += LANES) peaks = larger(load(scores + i), peaks);
-    float before = std::exchange(peak, std::max(peak, largest(peaks)));
-    float shift = peak == -INFINITE ? 0 : peak;
-    Vec sums = total;
-    if (before != -INFINITE) {
-      Vec fade = power_of_two(splat((before - shift) * factor));
-      for (Index i = 0; i < width; i += LANES) store(mixed + i, load(mixed + i) * fade);
-      sums *= fade;
+  void extend(const float* scores, Index count, float factor, T* weights, float* mixed, Index width) {
+    Vec peaks[TILE_ROWS], sums[TILE_ROWS];
+    float shift[TILE_ROWS];
+    UNROLLED for (int row = 0; row < TILE_ROWS; ++row) peaks[row] = splat(peak[row]), sums[row] = total[row];
+    for (Index i = 0; i < count; i += LANES) {
+      UNROLLED for (int row = 0; row < TILE_ROWS; ++row) peaks[row] = larger(load(scores + row * FORWARD_STRIDE + i), peaks[row]);
+    }
+    UNROLLED for (int row = 0; row < TILE_ROWS; ++row) {
+      float before = std::exchange(peak[row], largest(peaks[row]));
+      shift[row] = peak[row] == -INFINITE ? 0 : peak[row];
+      if (before == -INFINITE) continue;
+      Vec fade = power_of_two(splat((before - shift[row]) * factor));
+      for (Index i = row * width; i < (row + 1) * width; i += LANES) store(mixed + i, load(mixed + i) * fade);
+      sums[row] *= fade;
     }
     for (Index i = 0; i < count; i += LANES) {
-      Vec weight = power_of_two((load(scores + i) - shift) * factor);
-      store(weights + i, weight);
-      sums += weight;
+      Vec x[TILE_ROWS];
+      UNROLLED for (int row = 0; row < TILE_ROWS; ++row) {
+        x[row] = power_of_two((load(scores + row * FORWARD_STRIDE + i) - shift[row]) * factor);
+      }
+      UNROLLED for (int row = 0; row < TILE_ROWS; ++row) store(weights + row * FORWARD_STRIDE + i, x[row]), sums[row] += x[row];
     }
-    total = sums;
+    UNROLLED for (int row = 0; row < TILE_ROWS; ++row) total[row] = sums[row];
   }
 };
 
 template <class T>
 void forward(const Task<T>& t) {
-  constexpr Index KEY_BLOCK = 512, STRIDE = KEY_BLOCK + 32;
+  constexpr Index KEY_BLOCK = FORWARD_KEYS, STRIDE = FORWARD_STRIDE;
   static thread_local Scratch key_memory, value_memory, query_memory, mixed_memory;
   const Attention& a = t.a;
   Right key = t.by_feature(a.key, key_memory), value = t.by_token(a.value, {0, t.keys}, 0, value_memory);
@@ -145,8 +163,8 @@ void forward(const Task<T>& t) {
 
   t.for_blocks([&](Index member, Span block) {
     Left query = t.rows(a.query, block, member, query_memory);
-    float* mixed = mixed_memory.zeros(block.size() * t.padded_dim);
-    Softmax softmax[Task<T>::QUERY_BLOCK];
+    float* mixed = mixed_memory.zeros(Task<T>::QUERY_BLOCK * t.padded_dim);
+    Softmax softmax[Task<T>::QUERY_BLOCK / TILE_ROWS];
     Span seen = t.seen_by(block);
     for (Index first = seen.begin; first < seen.end; first += KEY_BLOCK) {
       for (Index top = 0; top < block.size(); top += TILE_ROWS) {
@@ -155,18 +173,20 @@ void forward(const Task<T>& t) {
         if (keys.size() <= 0) continue;
         multiply<T>(rows, round_up(keys.size(), LANES), t.words, query.at(top, 0), key.at(0, keys.begin),
                     Target::set(scores, STRIDE));
-        for (Index row = 0; row < rows; ++row) t.hide(scores + row * STRIDE, keys, q + row);
-        for (Index row = 0; row < rows; ++row) {
-          softmax[top + row].extend(scores + row * STRIDE, keys.size(), t.scale * LOG2_E, weights + row * STRIDE,
-                                    mixed + (top + row) * t.padded_dim, t.padded_dim);
+        for (Index row = 0; row < TILE_ROWS; ++row) t.hide(scores + row * STRIDE, keys, q + row);
+        softmax[top / TILE_ROWS].extend(scores, keys.size(), t.scale * LOG2_E, weights, mixed + top * t.padded_dim, t.padded_dim);
+        if (first == seen.begin) {
+          t.fetch(a.out, {q, q + rows}, member);
+          t.fetch(a.query, Span{q + Task<T>::QUERY_BLOCK, q + rows + Task<T>::QUERY_BLOCK}.within({0, a.queries}), member);
         }
         multiply<T>(rows, t.padded_dim, divide_up(keys.size(), PER_WORD<T>), {weights, STRIDE * sizeof(T), sizeof(Word)},
                     value.at(keys.begin / PER_WORD<T>, 0), Target::add(mixed + top * t.padded_dim, t.padded_dim));
       }
     }
     for (Index row = 0; row < block.size(); ++row) {
-      float total = sum(softmax[row].total), share = total == 0 ? 0 : 1 / total;
-      t.lse(member)[block.begin + row] = softmax[row].peak * t.scale + std::log(total);
+      const Softmax& strip = softmax[row / TILE_ROWS];
+      float total = sum(strip.total[row % TILE_ROWS]), share = total == 0 ? 0 : 1 / total;
+      t.lse(member)[block.begin + row] = strip.peak[row % TILE_ROWS] * t.scale + std::log(total);
       T* out = a.out.at(t.batch, block.begin + row, t.head, member).template as<T>();
       const float* from = mixed + row * t.padded_dim;
       for_vectors(a.head_dim, [&](Index i, int lanes) TURNOUT_LAMBDA { store(out + i, load(from + i) * share, lanes); });
@@ -250,6 +270,11 @@ void backward(const Task<T>& t, const AttentionBackward& b, float* sums) {
           }
         }
         if (!count) continue;
+        if (first == seen.begin) {
+          Span strip = block.within({q, q + rows}), below = Span{q + QUERY_BLOCK, q + rows + QUERY_BLOCK}.within({0, a.queries});
+          t.fetch(b.grad_query, strip, member);
+          for (const Heads* x : {&a.query, &a.out, &b.grad}) t.fetch(*x, below, member);
+        }
         multiply<T>(rows, width, divide_up(keys.size(), PAIR), {strip_slopes, STRIDE * sizeof(T), sizeof(Word)},
                     key_rows.at(keys.begin / PAIR, 0), Target::add(grad_query + top * width, width));
       }
@@ -281,9 +306,11 @@ void backward_all(const AttentionBackward& b) {
     for (Index part = 1; part < parts; ++part) {
       for (Index i = 0; i < size; i += LANES) add_to(sums + i, load(sums + part * size + i));
     }
+    const Task<T> t = Task<T>::number(a, head, 1);
     for (Index k = 0; k < a.keys; ++k) {
-      convert(Floats::of(sums + k * width), b.grad_key.at(head / a.kv_heads, k, head % a.kv_heads), a.head_dim);
-      convert(Floats::of(sums + (a.keys + k) * width), b.grad_value.at(head / a.kv_heads, k, head % a.kv_heads), a.head_dim);
+      for (const Heads* x : {&b.grad_key, &b.grad_value}) t.fetch(*x, Span{k + 8, k + 9}.within({0, a.keys}));
+      convert(Floats::of(sums + k * width), b.grad_key.at(t.batch, k, t.head), a.head_dim);
+      convert(Floats::of(sums + (a.keys + k) * width), b.grad_value.at(t.batch, k, t.head), a.head_dim);
     }
   };
   float* shared = parts > 1 ? shared_memory.take<float>(heads * parts * size) : nullptr;

@@ -1,5 +1,7 @@
 #include "runtime.h"
 
+#include <sys/mman.h>
+
 namespace {
 
 // Subnormal numbers, which softmax tails are full of, cost some processors a hundred cycles each.
@@ -11,6 +13,12 @@ struct FlushSubnormals {
 #endif
 };
 
+#ifdef __SANITIZE_ADDRESS__
+constexpr bool EXACT_SIZES = true;  // Never more memory than was asked for, so that the sanitizer sees every overrun.
+#else
+constexpr bool EXACT_SIZES = false;
+#endif
+constexpr size_t HUGE_PAGE = 2 << 20;
 constexpr Index MOST_QUEUES = 256;
 
 // Each thread starts on its own run of tasks, whose data the last kernel likely left in its cache, and then
@@ -52,13 +60,16 @@ void run_tasks(Index tasks, void (*body)(Index, const void*), const void* data) 
 }
 
 void* Scratch::reserve(size_t bytes) {
-#ifdef __SANITIZE_ADDRESS__
-  bytes_ = 0;  // Never more than was asked for, so that the sanitizer sees every overrun.
-#endif
-  if (bytes > bytes_) {
+  if (bytes > bytes_ || EXACT_SIZES) {
     std::free(std::exchange(data_, nullptr));
     bytes_ = 0;
-    if (posix_memalign(&data_, 64, bytes)) throw std::bad_alloc();
+    // A block that is to stay in the L2 cache spreads evenly over it only if its physical memory is in one piece.
+    bool huge = !EXACT_SIZES && bytes >= HUGE_PAGE / 16;
+    if (huge) bytes = round_up(bytes, HUGE_PAGE);
+    if (posix_memalign(&data_, huge ? HUGE_PAGE : 64, bytes)) throw std::bad_alloc();
+#ifdef MADV_HUGEPAGE
+    if (huge) madvise(data_, bytes, MADV_HUGEPAGE);
+#endif
     bytes_ = bytes;
   }
   return data_;

@@ -27,7 +27,11 @@ class MixedOptimizer:
             return grads[0].new_zeros(())
         if owned[0].is_cuda:
             return torch.stack(torch._foreach_norm(owned)).square().sum()
-        return torch.stack([torch.dot(flat, flat) for flat in map(torch.flatten, owned)]).sum()
+        # On a CPU `dot` is threaded, and more exact than a norm. The many small vectors share one call.
+        parts = [grad.flatten() for grad in owned if grad.ndim != 1]
+        if vectors := [grad for grad in owned if grad.ndim == 1]:
+            parts.append(torch.cat(vectors))
+        return torch.stack([torch.dot(part, part) for part in parts]).sum()
 
     def step(self, grads: Sequence[Tensor], squared_norm: Tensor, lr: float) -> tuple[Tensor, Tensor]:
         """Update the weights, given the sum of all ranks' shares. Returns the unscaled norm, and the skip decision."""

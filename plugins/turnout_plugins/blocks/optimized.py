@@ -3,11 +3,10 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from turnout.api import (
     STANDARD_LAYOUT,
@@ -23,7 +22,7 @@ from turnout.api import (
     Recorder,
 )
 from turnout_plugins.blocks.standard import MLP, SelfAttention, Standard, StandardBlock
-from turnout_plugins.kernels import activation, block_norm, heads, linear, norm, rope
+from turnout_plugins.kernels import activation, block_norm, embedding, heads, linear, norm, rope
 from turnout_plugins.kernels.attention import NativeAttention
 from turnout_plugins.kernels.op import Function
 from turnout_plugins.kernels.selection import WithKernels
@@ -117,31 +116,15 @@ class OptimizedBlock(StandardBlock):
         dropout = _dropout(self.attention_dropout, context)
         x, normed, _ = add_norm(x, mixed, self.attention.out.bias, *dropout, *_norm(self.mlp_norm, context.dtype))
         fed = self.mlp(normed).contiguous()
-        x, _, _ = add_norm(x, fed, self.mlp.down.bias, *_dropout(self.mlp_dropout, context), *_NO_NORM)
-        return x
-
-
-class _Lookup(torch.autograd.Function):
-    """Rows of a table, in fp32. Their gradients are summed in fp32 too, straight into the table's."""
-
-    @staticmethod
-    def forward(ctx: Any, table: Tensor, ids: Tensor) -> Tensor:
-        ctx.rows = len(table)
-        ctx.save_for_backward(ids)
-        return F.embedding(ids, table).float()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        (ids,) = ctx.saved_tensors
-        return torch.ops.aten.embedding_dense_backward(grad, ids, ctx.rows, -1, False), None
+        out: Tensor = add_norm(x, fed, self.mlp.down.bias, *_dropout(self.mlp_dropout, context), *_NO_NORM)[0]
+        return out
 
 
 class FusedEmbedding(Embedding):
     def forward(self, ids: Tensor) -> Tensor:
         if not ids.is_cpu or linear.gradient_dtype(self.weight) != torch.float32:
             return super().forward(ids)
-        rows: Tensor = _Lookup.apply(self.weight, ids)
-        return rows
+        return embedding.lookup(self.weight, ids)
 
 
 class FusedNorm(Norm):
@@ -174,9 +157,6 @@ class Optimized(WithKernels, Standard):
     def prefers_compile(self, device: Device) -> bool:
         """Kernels leave the compiler nothing to fuse."""
         return not self._native and super().prefers_compile(device)
-
-    def kernels_in_use(self) -> dict[str, str]:
-        return super().kernels_in_use() | self._in_use
 
     def build(self, shape: ModelShape, layer: int, attention: Attention) -> nn.Module:
         return OptimizedBlock(shape, layer, attention, Operations.choose(self._native))

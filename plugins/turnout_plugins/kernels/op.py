@@ -70,7 +70,7 @@ class Op:
 
     def differentiable(self, save: Function, backward: Function) -> None:
         """Register the op's gradient, as `setup_context` and `backward` of an autograd function."""
-        torch.library.register_autograd(self._dispatch, backward, setup_context=save, lib=_LIBRARY)
+        torch.library.register_autograd(f"turnout::{self.name}", backward, setup_context=save, lib=_LIBRARY)
 
         def forward(ctx: Any, *arguments: Any) -> Any:
             outputs = self._run(arguments)

@@ -7,7 +7,7 @@ from typing import Literal, Self
 
 from pydantic import PrivateAttr
 
-from turnout.api import Device, Options, Precision, UserError
+from turnout.api import Device, Precision, Resolvable, UserError
 
 
 class Unavailable(Exception):
@@ -26,7 +26,7 @@ class Offer:
     """Those that `auto` takes, because they have been seen to beat the reference."""
 
 
-class WithKernels(Options):
+class WithKernels(Resolvable):
     """The `kernels` option of a component that has fused operations."""
 
     kernels: Literal["auto", "native", "reference"] = "auto"
@@ -34,6 +34,9 @@ class WithKernels(Options):
 
     _native: frozenset[str] = PrivateAttr(frozenset())
     _in_use: dict[str, str] = PrivateAttr({})
+
+    def kernels_in_use(self) -> dict[str, str]:
+        return super().kernels_in_use() | self._in_use
 
     def select(self, kind: str, operations: Sequence[str], device: Device, precision: Precision) -> Self:
         """These options with each operation decided, building the kernels if need be.

@@ -32,7 +32,8 @@ class _Chunked:
             return self.run(hidden, weight, head, labels, None)[0]
         # The gradient that arrives is divided by this one.
         expected = hidden.new_ones((), dtype=torch.float32) if grad is None else torch.where(grad == 0, 1, grad)
-        loss: Tensor = _EarlyGradients.apply(hidden, weight, self, head, labels, expected)
+        arguments = (hidden, weight, self, head, labels, expected)
+        loss: Tensor = _EarlyGradients.apply(*arguments)  # type: ignore[no-untyped-call]
         return loss
 
     def run(self, hidden: Tensor, weight: Tensor, head: Head, labels: Tensor, grad: Tensor | None) -> list[Tensor]:
@@ -91,9 +92,6 @@ class FusedCrossEntropy(WithKernels, LossBuilder):
         resolved = self.select("loss", ["cross_entropy"], device, precision)
         resolved._most_logits = _CHUNK_LOGITS[device.type]
         return resolved
-
-    def kernels_in_use(self) -> dict[str, str]:
-        return self._in_use
 
     def build(self) -> Loss:
         return _Chunked(bool(self._native), self._most_logits)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from turnout.api import Device, Optimizer, OptimizerBuilder, Precision, Weight
 from turnout_plugins.kernels import adamw
+from turnout_plugins.kernels.op import Function
 from turnout_plugins.kernels.selection import WithKernels
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -28,16 +29,14 @@ class AdamW(WithKernels, OptimizerBuilder):
         # The update is in fp32 under every policy.
         return self.select("optimizer", ["adamw"], device, Precision())
 
-    def kernels_in_use(self) -> dict[str, str]:
-        return self._in_use
-
     def build(self, weights: Sequence[Weight], precision: Precision) -> Optimizer:
         return FusedAdamW(self, weights)
 
 
 class FusedAdamW(Optimizer):
     def __init__(self, options: AdamW, weights: Sequence[Weight]) -> None:
-        self._options, self._update = options, adamw.adamw if options._native else adamw.reference
+        self._options = options
+        self._update: Function = adamw.adamw if options._native else adamw.reference
         self.state = {
             weight.name: {
                 "step": weight.values.new_zeros(()),
