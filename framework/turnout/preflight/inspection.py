@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from turnout.arithmetic import divisors
 from turnout.contracts.partitioner import Partitioner, Sampling
 from turnout.data.corpus import Data, open_data
 from turnout.data.sources import agreed_tokenizer
@@ -88,8 +89,7 @@ def _partitioner(plan: Plan, state: dict[str, Any]) -> Partitioner:
 def _resume_nodes(plan: Plan, state: dict[str, Any]) -> Iterator[int]:
     """Asks the mesh and the partitioner about each node count whose data ranks would divide the global batch."""
     batch, nproc = plan.recipe.settings.train.global_batch, plan.world.ranks_per_node
-    low = [divisor for divisor in range(1, math.isqrt(batch) + 1) if batch % divisor == 0]
-    for data_ranks in sorted({*low, *(batch // divisor for divisor in low)}):
+    for data_ranks in divisors(batch):
         nodes, spare = divmod(data_ranks * plan.world.size // plan.layout.data.size, nproc)
         if spare:
             continue

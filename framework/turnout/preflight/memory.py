@@ -53,6 +53,14 @@ class _Unit:
     """Whether whole fp32 gradients wait for a later reduction."""
 
 
+@dataclass(frozen=True)
+class _Layer:
+    cost: Cost
+    elements: int
+    unit: _Unit
+    """Empty where the whole stage is one unit."""
+
+
 class _Step:
     """Follows one rank through a step, as FSDP runs it."""
 
@@ -61,8 +69,8 @@ class _Step:
         self._narrow, self._alone = plan.precision.parameter.itemsize, plan.world.size == 1
         at_once = plan.layout.gathers_at_once and not self._alone
         self._ledger, self._root = _Ledger(), _Unit(share.elements(share.held(place) if at_once else share.ends(place)))
-        self._layers = [layer for stage in share.layers(place) for layer in stage]
-        self._units = [_Unit(0 if at_once else share.elements(share.blocks[layer])) for layer in self._layers]
+        sizes = {n: share.elements(share.blocks[n]) for stage in share.layers(place) for n in stage}
+        self._layers = [_Layer(costs.blocks[n], size, _Unit(0 if at_once else size)) for n, size in sizes.items()]
         self._stream = share.samples * share.rows * plan.shape.d_model * plan.precision.residual.itemsize
         self._buffers: Counter[str] = Counter()
 
@@ -87,43 +95,49 @@ class _Step:
         return Memory(sum(ledger.worst.values()), ledger.worst_moment, ledger.worst, ledger.most, weights + state)
 
     def _pass(self, number: int) -> None:
-        share, ledger, costs, layout = self._share, self._ledger, self._costs, self._plan.layout
-        first, last, final = self._place == 0, self._place == layout.stages - 1, number == share.passes - 1
-        kept = sum(costs.blocks[layer].forward.change for layer in self._layers) + costs.embedding.forward.change
+        """One micro-batch, beside those that a pipeline has in flight."""
+        ledger, final = self._ledger, number == self._share.passes - 1
+        kept = sum(cost.forward.change for cost in (self._costs.embedding, *(layer.cost for layer in self._layers)))
         others = int(kept * (self._in_flight(number) - 1))
         ledger.moment = "the forward pass"
         ledger.change(activations=others)
-        self._gather(self._root)
-        self._forward(costs.embedding)
-        for layer, unit in zip(self._layers, self._units, strict=True):
-            self._gather(unit)
-            self._forward(costs.blocks[layer], self._keys_and_values(forward=True))
-            self._release(unit, not layout.keeps_gathered)
-        self._buffer("gather", 0)
-
-        ledger.moment = "the loss"
-        head = share.elements(share.head) if last else 0
-        if last:
-            self._forward(costs.loss)
-            self._backward(costs.loss, head)
+        self._forward_pass()
+        ledger.moment, head = "the loss", 0
+        if self._place == self._plan.layout.stages - 1:
+            head = self._share.elements(self._share.head)
+            self._forward(self._costs.loss)
+            self._backward(self._costs.loss, head)
         ledger.moment = "the backward pass"
-        ledger.change(activations=self._stream)
-        for index, (layer, unit) in reversed(list(enumerate(zip(self._layers, self._units, strict=True)))):
-            self._gather(unit)
-            self._buffer("gather", self._arriving(self._units[index - 1]) if index else 0)
-            self._backward(
-                costs.blocks[layer], share.elements(share.blocks[layer]), self._keys_and_values(forward=False)
-            )
-            self._reduce(unit, final)
-        if first:
-            self._backward(costs.embedding, share.elements(share.ends(self._place)) - head)
-        else:
-            ledger.change(activations=-costs.embedding.forward.change)
-        ledger.change(activations=-self._stream - others)
+        self._backward_pass(self._share.elements(self._share.ends(self._place)) - head, final)
+        ledger.change(activations=-others)
         ledger.moment = "the summing of gradients"
         self._reduce(self._root, final)
         if self._alone:
             self._collect()
+
+    def _forward_pass(self) -> None:
+        """On a later stage, the stream that arrives stands in the embedding's place."""
+        self._gather(self._root)
+        self._forward(self._costs.embedding)
+        for layer in self._layers:
+            self._gather(layer.unit)
+            self._forward(layer.cost, self._keys_and_values(forward=True))
+            self._release(layer.unit, not self._plan.layout.keeps_gathered)
+        self._buffer("gather", 0)
+
+    def _backward_pass(self, embedding: int, final: bool) -> None:
+        """`embedding` counts the elements before the blocks that have no gradient yet."""
+        self._ledger.change(activations=self._stream)
+        for index, layer in reversed(list(enumerate(self._layers))):
+            self._gather(layer.unit)
+            self._buffer("gather", self._arriving(self._layers[index - 1].unit) if index else 0)
+            self._backward(layer.cost, layer.elements, self._keys_and_values(forward=False))
+            self._reduce(layer.unit, final)
+        if self._place == 0:
+            self._backward(self._costs.embedding, embedding)
+        else:
+            self._ledger.change(activations=-self._costs.embedding.forward.change)
+        self._ledger.change(activations=-self._stream)
 
     def _in_flight(self, number: int) -> float:
         """How many micro-batches' activations the rank holds when this one's backward pass starts."""
@@ -189,7 +203,7 @@ class _Step:
 
     def _collect(self) -> None:
         """One process moves each gradient to an fp32 total after the pass."""
-        for unit in (self._root, *self._units):
+        for unit in (self._root, *(layer.unit for layer in self._layers)):
             fresh = self._share.gradient.itemsize * unit.elements
             self._ledger.change(gradients=(0 if unit.reduced else _FP32 * unit.elements) - fresh)
             unit.reduced = True

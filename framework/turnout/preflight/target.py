@@ -36,6 +36,8 @@ def target_device(kind: str, world: World, gpu: str | None, memory: float | None
         notes.append(f"There is no GPU here, so an {device.name} is assumed. --gpu names another card.")
     else:
         device = find_device(kind)
+        if world.nodes > 1 and memory is None:
+            notes.append("Each node is taken to be like this machine. --gpu and --memory describe other hardware.")
         if device.type == "cpu":
             device = replace(device, memory=device.memory // world.ranks_per_node)
     return replace(device, present=False, memory=device.memory if memory is None else int(memory * 2**30)), notes

@@ -116,15 +116,17 @@ def trace_model(plan: Plan, model: GPT, share: Share) -> Costs:
 def _give_fake_parameters(model: GPT, share: Share, blocks: Iterable[nn.Module]) -> None:
     used = {p for part in (*blocks, *(m for m in model.children() if m is not model.blocks)) for p in part.parameters()}
     fakes = {
-        meta: nn.Parameter(torch.empty(share.shapes[name], dtype=model.precision.parameter), meta.requires_grad)
-        for name, meta in model.named_parameters()
-        if meta in used
+        p: _fake_parameter(share.shapes[name], p, model, share) for name, p in model.named_parameters() if p in used
     }
-    for fake in fakes.values():
-        fake.grad_dtype = share.gradient
     for module in model.modules():
         for name, meta in list(module.named_parameters(recurse=False, remove_duplicate=False)):
             setattr(module, name, fakes.get(meta, meta))
+
+
+def _fake_parameter(shape: Sequence[int], like: Tensor, model: GPT, share: Share) -> nn.Parameter:
+    fake = nn.Parameter(torch.empty(shape, dtype=model.precision.parameter), like.requires_grad)
+    fake.grad_dtype = share.gradient
+    return fake
 
 
 def _see_whole_sequence(branch: nn.Module, ways: int, dtype: torch.dtype) -> None:
@@ -139,6 +141,8 @@ def _forward_backward(plan: Plan, model: GPT, blocks: Sequence[nn.Module], share
     starts = windows[:, 1:].clone() if plan.recipe.settings.data.mask_documents else None
     batch = Batch.from_windows(windows, starts, windows[:, 0].clone() if plan.shape.dropout else None)
     context = replace(model.context(batch), stream_positions=batch.positions[:, : share.rows].contiguous())
+    # Untied here: autograd adds a tied table's two gradients in place, but not those of fake tensors.
+    projection = _fake_parameter(model.projection.shape, model.projection, model, share)
     phases: list[Phase] = []
 
     def ends_a_piece(x: Tensor) -> Tensor:
@@ -152,7 +156,7 @@ def _forward_backward(plan: Plan, model: GPT, blocks: Sequence[nn.Module], share
         if plan.recipe.settings.train.activation_checkpointing:
             block.forward = partial(recomputed, block.forward)
         x = ends_a_piece(model.transform(x, context, [block]))
-    normed, head = model.norm(x), model.head(model.projection)
+    normed, head = model.norm(x), model.head(projection)
     if share.ways > 1:
         normed, head = normed.to(plan.precision.compute).repeat(1, share.ways, 1), replace(head, merge=torch.clone)
     loss = model.score(normed, head, batch.labels, torch.ones(()))
