@@ -53,7 +53,7 @@ class Norm(nn.Module):
 
 def dropout_mask(keys: Tensor, positions: Tensor, site: Tensor | int, width: int, rate: float) -> Tensor:
     """Which features are kept, as (batch, rows, width) booleans, from (batch,) keys and (batch, rows) positions."""
-    rows = fold(fold(keys, torch.as_tensor(site))[:, None], positions)
+    rows = fold(fold(keys, site)[:, None], positions)
     return fold(rows[..., None], torch.arange(width, device=keys.device)) >= int(rate * 2**32)
 
 

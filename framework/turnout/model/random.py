@@ -4,7 +4,7 @@ A key is a 32-bit value. The functions give the same bits on Python integers and
 tensors, and no product leaves 63 bits. `csrc/common` has the same arithmetic for the kernels.
 """
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,10 +22,12 @@ def _mix(x: Bits) -> Bits:
     return x ^ (x >> 15)
 
 
-def fold(key: Bits | int, counter: Bits) -> Bits:
+def fold(key: Bits | int, counter: Bits | int) -> Bits:
     """A new key from a key and the low 32 bits of a counter. Arrays broadcast."""
     # The same bits as adding 0x9E3779B9, which a compiled GPU graph could not hold in its 32-bit indices.
-    return _mix(key ^ _mix((counter - 0x61C88647) & _MASK))
+    shifted: Any = (counter - 0x61C88647) & _MASK
+    combined: Bits = key ^ _mix(shifted)
+    return _mix(combined)
 
 
 def named_key(seed: int, name: str) -> int:
