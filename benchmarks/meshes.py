@@ -97,7 +97,7 @@ def turnout_rank(settings):
 
 
 def time_turnout(shape, steps, ranks, mesh=""):
-    """Seconds a step, and on the fullest rank: peak memory, stored bytes, and those that the layout predicts."""
+    """Seconds a step, and on the fullest rank: peak memory, stored bytes, and an even share of the whole."""
     with tempfile.TemporaryDirectory() as name:
         data, folder, steps = Path(name, "tokens.npy"), Path(name, "run"), WARM_UP + steps
         count = steps * shape.batch * shape.length + 1
@@ -134,7 +134,7 @@ def beside_plain(arguments):
 
 def each_layout(arguments):
     shape = Shape.parse((arguments.shapes or ["4,4,256,256,4096,8"])[0])
-    table("mesh", "step", "beside shard 2", "weights and optimizer state", "predicted", "peak memory")
+    table("mesh", "step", "beside shard 2", "stored", "even share", "peak memory")
     chosen = [(arguments.ranks, mesh) for mesh in LAYOUTS[arguments.ranks] if arguments.only in mesh]
     first = None
     for ranks, mesh in dict.fromkeys([(2, LAYOUTS[2][0]), *chosen]):
