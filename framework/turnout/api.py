@@ -3,6 +3,7 @@
 This module imports torch, so a plugin's hooks should need only `turnout.hookimpl` and `turnout.Component`.
 """
 
+from turnout.arithmetic import divisors
 from turnout.contracts.attention import Attention, AttentionBackend, unpack
 from turnout.contracts.block import STANDARD_LAYOUT, BlockBuilder, Recorder, Split
 from turnout.contracts.logger import Logger, LoggerBuilder, RunInfo
@@ -117,6 +118,7 @@ __all__ = [
     "cache_folder",
     "cached_file",
     "cached_text",
+    "divisors",
     "dropout_mask",
     "fold",
     "list_files",

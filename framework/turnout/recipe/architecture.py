@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
+from turnout.arithmetic import divisors
 from turnout.model.shape import ModelShape
 from turnout.recipe.recipe import Recipe
 
@@ -37,8 +38,7 @@ def model_sizes(recipe: Recipe, imported: ModelShape | None) -> dict[str, Any]:
 def _check(recipe: Recipe, sizes: dict[str, Any]) -> None:
     for part, whole in (("n_heads", "d_model"), ("n_kv_heads", "n_heads")):
         if sizes[whole] % sizes[part]:
-            divisors = [n for n in range(1, sizes[whole] + 1) if sizes[whole] % n == 0]
-            nearest = sorted(sorted(divisors, key=lambda n: abs(n - sizes[part]))[:3])
+            nearest = sorted(sorted(divisors(sizes[whole]), key=lambda n: abs(n - sizes[part]))[:3])
             raise recipe.error(
                 f"model.{part}",
                 f"{sizes[part]} does not divide model.{whole}, {sizes[whole]}. "

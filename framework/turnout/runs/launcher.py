@@ -19,6 +19,10 @@ _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _POLL_SECONDS = 0.05
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def launch(arguments: Sequence[str], nproc: int, nodes: int = 1) -> str:
     """Run `turnout ARGUMENTS` on `nproc` ranks for each of `nodes` pretended nodes, and return what they hand back.
 
@@ -29,11 +33,10 @@ def launch(arguments: Sequence[str], nproc: int, nodes: int = 1) -> str:
         raise UserError(f"One machine runs from 1 to {MAX_RANKS} ranks, not {size}. Change --nproc.")
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         raise UserError("A launcher such as torchrun has already started this rank. Leave --nproc out.")
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     ranks: list[subprocess.Popen[bytes]] = []
     with tempfile.TemporaryDirectory(prefix="turnout-") as folder, StopRequest() as stop:
         shared = {
-            "OMP_NUM_THREADS": str(max(1, cores // size)),
+            "OMP_NUM_THREADS": str(max(1, usable_cores() // size)),
             **os.environ,
             "WORLD_SIZE": str(size),
             "LOCAL_WORLD_SIZE": str(nproc),

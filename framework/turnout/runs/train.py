@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from turnout.runs.launcher import hand_back, launch
+from turnout.runs.process import tuned_meanwhile
 from turnout.runs.report import Reporter, Summary
 
 
@@ -23,6 +24,7 @@ def train(recipe: str | Path, *overrides: str, nproc: int = 1, nodes: int = 1, q
     from turnout.runs.display import reporter_for_stdout
     from turnout.runs.session import run_session
 
-    summary = run_session(load_recipe(recipe, overrides), Reporter() if quiet else reporter_for_stdout())
+    with tuned_meanwhile():
+        summary = run_session(load_recipe(recipe, overrides), Reporter() if quiet else reporter_for_stdout())
     hand_back(summary.to_json())
     return summary

@@ -63,8 +63,9 @@ def train_step(job: Job, step: int, batch: Batch, stop: bool = False) -> Pending
 def validation_loss(model: ShardedModel, data: Data, ranks: World, micro_batch: int, device: torch.device) -> float:
     """The mean loss over every token of the validation data."""
     total = torch.zeros((), dtype=torch.float64, device=device)
-    for batch in validation_batches(data, ranks=ranks, size=micro_batch, device=device):
-        total += model.forward([batch])
+    # Several micro-batches a call keep a pipeline busy, and let sharded weights be gathered once for all of them.
+    for batch in validation_batches(data, ranks=ranks, size=8 * micro_batch, device=device):
+        total += model.forward(batch.split(micro_batch))
     return sum_over_ranks(total).item() / data.validation_tokens
 
 

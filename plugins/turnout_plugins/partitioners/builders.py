@@ -1,6 +1,5 @@
 """`orig` and `reserved`: one order of samples, and two rules for dealing a step to the data ranks."""
 
-import math
 from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -8,7 +7,7 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
-from turnout.api import INITIAL_NODES, Partitioner, PartitionerBuilder, Sampling, UserError, World
+from turnout.api import INITIAL_NODES, Partitioner, PartitionerBuilder, Sampling, UserError, World, divisors
 from turnout_plugins.partitioners.order import Indices, Order
 
 _CANONICAL_NODES = "num_canonical_nodes"
@@ -78,8 +77,7 @@ class _Canonical(PartitionerBuilder):
             )
 
     def _sizes_that_work(self, global_batch: int, ranks: World) -> str:
-        small = [size for size in range(1, math.isqrt(global_batch) + 1) if global_batch % size == 0]
-        sizes = sorted({*small, *(global_batch // size for size in small)})
+        sizes = divisors(global_batch)
         counts = [size // ranks.ranks_per_node for size in sizes if size % ranks.ranks_per_node == 0]
         if ranks.nodes > 1 and counts:
             return f"Node counts that work: {', '.join(str(nodes) for nodes in counts if self._serves(nodes))}."
