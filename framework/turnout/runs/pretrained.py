@@ -36,7 +36,9 @@ class Pretrained:
         def load(boxes: Sequence[Weight]) -> None:
             # A run that is still training may have pruned this checkpoint since it was verified.
             with reading(saved.path):
-                saved.load(boxes)
+                # One at a time, or the mapped files' pages would double the memory that the process holds.
+                for box in boxes:
+                    saved.load([box])
 
         fingerprint = fingerprint or digest(saved.path / MANIFEST)[:16]
         return Pretrained(saved.state.shape, saved.tokenizer, fingerprint, saved.check_parameters, load)
