@@ -76,7 +76,8 @@ class StandardBlock(nn.Module):
         mixed = _biased(self.attention(self.attention_norm(x), context), self.attention.out.bias)
         x = x + self.attention_dropout(mixed, context).to(x.dtype)
         fed = _biased(self.mlp(self.mlp_norm(x)), self.mlp.down.bias)
-        return x + self.mlp_dropout(fed, context).to(x.dtype)
+        out: Tensor = x + self.mlp_dropout(fed, context).to(x.dtype)
+        return out
 
 
 def _biased(x: Tensor, bias: Tensor | None) -> Tensor:

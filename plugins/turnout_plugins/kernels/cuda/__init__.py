@@ -12,8 +12,8 @@ from turnout_plugins.kernels.selection import Offer, Unavailable
 _OPERATIONS = frozenset(
     {"add_norm", "activation", "rope", "heads", "centered_norm", "linear", "cross_entropy", "adamw"}
 )
-_PREFERRED = _OPERATIONS
-"""Those that `make gpu-check` has shown to be right, and faster than the compiled reference, on a real GPU."""
+_PREFERRED = frozenset({"add_norm", "activation", "cross_entropy"})
+"""Those that have been seen to be right, and faster than compiled PyTorch, on a real GPU. See `make gpu-check`."""
 
 
 def load(device: Device, precision: Precision) -> Offer:

@@ -39,8 +39,9 @@ class Gpu:
     def _load(self, program: Program) -> Any:
         module = checked(driver.cuModuleLoadData(cached_cubin(program, self.architecture)))
         function = self._functions[program] = checked(driver.cuModuleGetFunction(module, program.entry.encode()))
-        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        checked(driver.cuFuncSetAttribute(function, limit, program.shared))
+        if program.shared:
+            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            checked(driver.cuFuncSetAttribute(function, limit, program.shared))
         return function
 
 
