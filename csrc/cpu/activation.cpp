@@ -45,7 +45,8 @@ void activate(const Activation& a) {
 
 void activate_backward(const Activation& a) {
   auto run = a.up.is_bf16() ? variant<BFloat16, true>(a) : variant<float, true>(a);
-  parallel_column_sums(a.rows, a.width, {a.grad_bias}, [&](Index begin, Index end, float** sums) { run(a, begin, end, sums[0]); });
+  parallel_column_sums(a.rows, a.width, {a.grad_bias},
+                       [&](Index begin, Index end, float** sums) { run(a, begin, end, sums[0]); });
 }
 
 }  // namespace

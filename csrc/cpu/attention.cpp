@@ -131,7 +131,8 @@ struct Softmax {
     float shift[TILE_ROWS];
     UNROLLED for (int row = 0; row < TILE_ROWS; ++row) peaks[row] = splat(peak[row]), sums[row] = total[row];
     for (Index i = 0; i < count; i += LANES) {
-      UNROLLED for (int row = 0; row < TILE_ROWS; ++row) peaks[row] = larger(load(scores + row * FORWARD_STRIDE + i), peaks[row]);
+      UNROLLED for (int row = 0; row < TILE_ROWS; ++row) peaks[row] =
+          larger(load(scores + row * FORWARD_STRIDE + i), peaks[row]);
     }
     UNROLLED for (int row = 0; row < TILE_ROWS; ++row) {
       float before = std::exchange(peak[row], largest(peaks[row]));
@@ -146,7 +147,8 @@ struct Softmax {
       UNROLLED for (int row = 0; row < TILE_ROWS; ++row) {
         x[row] = power_of_two((load(scores + row * FORWARD_STRIDE + i) - shift[row]) * factor);
       }
-      UNROLLED for (int row = 0; row < TILE_ROWS; ++row) store(weights + row * FORWARD_STRIDE + i, x[row]), sums[row] += x[row];
+      UNROLLED for (int row = 0; row < TILE_ROWS; ++row) store(weights + row * FORWARD_STRIDE + i, x[row]),
+          sums[row] += x[row];
     }
     UNROLLED for (int row = 0; row < TILE_ROWS; ++row) total[row] = sums[row];
   }
@@ -174,13 +176,16 @@ void forward(const Task<T>& t) {
         multiply<T>(rows, round_up(keys.size(), LANES), t.words, query.at(top, 0), key.at(0, keys.begin),
                     Target::set(scores, STRIDE));
         for (Index row = 0; row < TILE_ROWS; ++row) t.hide(scores + row * STRIDE, keys, q + row);
-        softmax[top / TILE_ROWS].extend(scores, keys.size(), t.scale * LOG2_E, weights, mixed + top * t.padded_dim, t.padded_dim);
+        softmax[top / TILE_ROWS].extend(scores, keys.size(), t.scale * LOG2_E, weights, mixed + top * t.padded_dim,
+                                        t.padded_dim);
         if (first == seen.begin) {
           t.fetch(a.out, {q, q + rows}, member);
-          t.fetch(a.query, Span{q + Task<T>::QUERY_BLOCK, q + rows + Task<T>::QUERY_BLOCK}.within({0, a.queries}), member);
+          t.fetch(a.query, Span{q + Task<T>::QUERY_BLOCK, q + rows + Task<T>::QUERY_BLOCK}.within({0, a.queries}),
+                  member);
         }
-        multiply<T>(rows, t.padded_dim, divide_up(keys.size(), PER_WORD<T>), {weights, STRIDE * sizeof(T), sizeof(Word)},
-                    value.at(keys.begin / PER_WORD<T>, 0), Target::add(mixed + top * t.padded_dim, t.padded_dim));
+        multiply<T>(rows, t.padded_dim, divide_up(keys.size(), PER_WORD<T>),
+                    {weights, STRIDE * sizeof(T), sizeof(Word)}, value.at(keys.begin / PER_WORD<T>, 0),
+                    Target::add(mixed + top * t.padded_dim, t.padded_dim));
       }
     }
     for (Index row = 0; row < block.size(); ++row) {
@@ -189,7 +194,8 @@ void forward(const Task<T>& t) {
       t.lse(member)[block.begin + row] = strip.peak[row % TILE_ROWS] * t.scale + std::log(total);
       T* out = a.out.at(t.batch, block.begin + row, t.head, member).template as<T>();
       const float* from = mixed + row * t.padded_dim;
-      for_vectors(a.head_dim, [&](Index i, int lanes) TURNOUT_LAMBDA { store(out + i, load(from + i) * share, lanes); });
+      for_vectors(a.head_dim,
+                  [&](Index i, int lanes) TURNOUT_LAMBDA { store(out + i, load(from + i) * share, lanes); });
     }
   });
 }
@@ -234,7 +240,8 @@ void backward(const Task<T>& t, const AttentionBackward& b, float* sums) {
       const T* g = b.grad.at(t.batch, block.begin + row, t.head, member).template as<T>();
       const T* out = a.out.at(t.batch, block.begin + row, t.head, member).template as<T>();
       Vec products{};
-      for_vectors(a.head_dim, [&](Index i, int lanes) TURNOUT_LAMBDA { products += load(g + i, lanes) * load(out + i, lanes); });
+      for_vectors(a.head_dim,
+                  [&](Index i, int lanes) TURNOUT_LAMBDA { products += load(g + i, lanes) * load(out + i, lanes); });
       float lse = t.lse(member)[block.begin + row];
       mean[row] = sum(products), shift[row] = lse == -INFINITE ? 0 : lse * LOG2_E;
     }
@@ -271,7 +278,8 @@ void backward(const Task<T>& t, const AttentionBackward& b, float* sums) {
         }
         if (!count) continue;
         if (first == seen.begin) {
-          Span strip = block.within({q, q + rows}), below = Span{q + QUERY_BLOCK, q + rows + QUERY_BLOCK}.within({0, a.queries});
+          Span strip = block.within({q, q + rows}),
+               below = Span{q + QUERY_BLOCK, q + rows + QUERY_BLOCK}.within({0, a.queries});
           t.fetch(b.grad_query, strip, member);
           for (const Heads* x : {&a.query, &a.out, &b.grad}) t.fetch(*x, below, member);
         }
@@ -291,7 +299,8 @@ void backward(const Task<T>& t, const AttentionBackward& b, float* sums) {
       add_to_keys(weights, grad_rows, sums + a.keys * width);
     }
     for (Index row = 0; row < block.size(); ++row) {
-      convert(Floats::of(grad_query + row * width), b.grad_query.at(t.batch, block.begin + row, t.head, member), a.head_dim);
+      convert(Floats::of(grad_query + row * width), b.grad_query.at(t.batch, block.begin + row, t.head, member),
+              a.head_dim);
     }
   });
 }
@@ -324,7 +333,8 @@ void backward_all(const AttentionBackward& b) {
 }
 
 void attention_backward(const AttentionBackward& b) {
-  if (b.forward.batch && b.forward.kv_heads) b.forward.query.data.is_bf16() ? backward_all<BFloat16>(b) : backward_all<float>(b);
+  if (b.forward.batch && b.forward.kv_heads)
+    b.forward.query.data.is_bf16() ? backward_all<BFloat16>(b) : backward_all<float>(b);
 }
 
 }  // namespace

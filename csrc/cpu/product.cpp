@@ -25,13 +25,10 @@ struct Product {
   Index rows, columns, depth, accumulate;
 };
 
-Index env(const char* n, Index d) { auto v = getenv(n); return v ? atol(v) : d; }
-// Processors with AVX-512 have at least 1 MiB of L2 cache, and others at least half of that.
-#define BLOCK_WORDS Index(env("BW", (LANES == 16 ? 384 : 192)) * 256)
-#define MOST_WORDS env("KC", 384)
+// The size and the depth of a packed block. Processors with AVX-512 have at least 1 MiB of L2 cache, and others half.
+constexpr Index BLOCK_WORDS = (LANES == 16 ? 384 : 192) * 1024 / sizeof(Word), MOST_WORDS = 384;
 // These bound the packed left matrix and the partial sums that a thread holds.
-#define MOST_ROWS env("MC", 1536)
-constexpr Index MOST_COLUMNS = 1024;
+constexpr Index MOST_ROWS = 1536, MOST_COLUMNS = 1024;
 
 // A part of a product: ranges of its rows, columns and depth.
 struct Box {
@@ -42,23 +39,26 @@ struct Box {
 template <class Body>
 void for_pieces(Span range, Index most, Index unit, Body body) {
   Index size = round_up(divide_up(range.size(), divide_up(range.size(), most)), unit);
-  for (Index first = range.begin; first < range.end; first += size) body(Span{first, std::min(first + size, range.end)});
+  for (Index first = range.begin; first < range.end; first += size)
+    body(Span{first, std::min(first + size, range.end)});
 }
 
 // One block of the right matrix, and the rows that pass it. Steps of one `group` of columns share a packed
 // left matrix and a buffer of partial sums.
 struct Step : Box {
   Span group;
+
+  bool starts_group() const { return columns.begin == group.begin; }
 };
 
 template <class T>
 std::vector<Step> plan(const Box& box, bool packs_left) {
-  Index words = divide_up(box.depth.size(), PER_WORD<T>), most_words = MOST_WORDS;
-  Index width = round_down(BLOCK_WORDS / round_up(divide_up(words, divide_up(words, most_words)), LANES), PANEL);
+  Index words = divide_up(box.depth.size(), PER_WORD<T>);
+  Index width = round_down(BLOCK_WORDS / round_up(divide_up(words, divide_up(words, MOST_WORDS)), LANES), PANEL);
   std::vector<Step> steps;
   for_pieces(box.rows, MOST_ROWS, LEFT_PANEL, [&](Span rows) {
     for_pieces(box.columns, packs_left ? MOST_COLUMNS : width, PANEL, [&](Span group) {
-      for_pieces(box.depth, most_words * PER_WORD<T>, LANES * PER_WORD<T>, [&](Span depth) {
+      for_pieces(box.depth, MOST_WORDS * PER_WORD<T>, LANES * PER_WORD<T>, [&](Span depth) {
         for_pieces(group, width, PANEL, [&](Span columns) { steps.push_back({{rows, columns, depth}, group}); });
       });
     });
@@ -73,76 +73,92 @@ void fetch_share(Ahead& ahead, const Matrix& x, Span rows, Span columns, Index s
   Index stride = x.row_stride;
   if (x.column_stride != 1) std::swap(rows, columns), stride = x.column_stride;
   Index each = divide_up(rows.size(), shares), first = share * each;
-  ahead.add(corner + first * stride, stride * sizeof(T), std::min(each, rows.size() - first), columns.size() * sizeof(T));
+  ahead.add(corner + first * stride, stride * sizeof(T), std::min(each, rows.size() - first),
+            columns.size() * sizeof(T));
 }
 
-// Computes a box. `whole` is where the product's first element goes.
+// A step's part of the left matrix: where it lies, if its rows are whole words, and otherwise packed.
+struct Strips {
+  Left left;
+  Index words;
+  bool in_panels;
+
+  template <class T>
+  static Strips of(const Matrix& x, const Step& step) {
+    static thread_local Scratch memory;
+    const Index rows = step.rows.size(), depth = step.depth.size(), words = divide_up(depth, PER_WORD<T>);
+    const T* corner = x.at<T>(step.rows.begin, step.depth.begin);
+    if (x.column_stride == 1 && depth % PER_WORD<T> == 0) {
+      return {{corner, x.row_stride * Index(sizeof(T)), sizeof(Word)}, words, false};
+    }
+    Word* packed = memory.take<Word>(round_up(rows, LEFT_PANEL) * words);
+    if (x.column_stride == 1) return {copy_rows(corner, x.row_stride, rows, depth, packed), words, false};
+    pack<T, LEFT_PANEL>(corner, x.column_stride, depth, rows, packed);
+    return {{packed, sizeof(Word), LEFT_PANEL * sizeof(Word)}, words, true};
+  }
+
+  Left at(Index row) const { return in_panels ? left.at(row % LEFT_PANEL, row / LEFT_PANEL * words) : left.at(row, 0); }
+
+  // The strip at `row`, or as much of the next panel.
+  void fetch(Ahead& ahead, Index row, Index rows) const {
+    Index bytes = words * sizeof(Word);
+    if (!in_panels) return ahead.add(at(row).data, left.row_stride, rows, bytes);
+    ahead.add(static_cast<const char*>(left.data) + (row + LEFT_PANEL - TILE_ROWS) * bytes, 0, 1, TILE_ROWS * bytes);
+  }
+};
+
+template <class T>
+Right pack_block(const Matrix& x, const Step& step) {
+  static thread_local Scratch memory;
+  const Index depth = step.depth.size(), columns = step.columns.size();
+  const T* corner = x.at<T>(step.depth.begin, step.columns.begin);
+  Word* packed = memory.take<Word>(round_up(columns, PANEL) * divide_up(depth, PER_WORD<T>));
+  return x.column_stride == 1 ? pack(corner, x.row_stride, depth, columns, packed)
+                              : pack_transposed(corner, x.column_stride, depth, columns, packed);
+}
+
+// Passes a step's strips by its block. Meanwhile it fetches the next strip, and a share of what the next step packs.
+template <class T>
+void run_step(const Product& p, const Step& step, const Step* next, const Strips& left, const Target& target) {
+  const Right right = pack_block<T>(p.right, step);
+  const Index rows = step.rows.size(), columns = step.columns.size();
+  const Index strips = divide_up(rows, TILE_ROWS), size = target.data.element_size();
+  for (Index strip = 0; strip < strips; ++strip) {
+    const Index row = strip * TILE_ROWS, below = row + TILE_ROWS, coming = std::min<Index>(TILE_ROWS, rows - below);
+    const Target soon = target.at(below, 0);
+    Ahead ahead;
+    left.fetch(ahead, below, coming);
+    if (soon.start_stride && soon.start != soon.data.as<float>()) {
+      ahead.add(soon.start, soon.start_stride * sizeof(float), coming, columns * sizeof(float));
+    }
+    ahead.add(soon.data.as<char>(), soon.stride * size, coming, columns * size);
+    if (next) fetch_share<T>(ahead, p.right, next->depth, next->columns, strip, strips);
+    if (next && left.in_panels && next->starts_group())
+      fetch_share<T>(ahead, p.left, next->rows, next->depth, strip, strips);
+    multiply<T>(std::min<Index>(TILE_ROWS, rows - row), columns, right.words, left.at(row), right, target.at(row, 0),
+                &ahead);
+  }
+}
+
+// `whole` is where the product's first element goes.
 template <class T>
 void multiply_box(const Product& p, const Box& box, const Target& whole) {
-  static thread_local Scratch left_memory, right_memory, sum_memory;
-  const bool transposed = p.left.column_stride != 1;
-  const std::vector<Step> steps = plan<T>(box, transposed);
-  const Index PF = env("PF", 7);
-  Left left{};
+  static thread_local Scratch memory;
+  const std::vector<Step> steps = plan<T>(box, p.left.column_stride != 1);
+  Strips left{};
   float* sums = nullptr;
   for (const Step& step : steps) {
-    const Index rows = step.rows.size(), columns = step.columns.size(), depth = step.depth.size();
-    const Index words = divide_up(depth, PER_WORD<T>);
-    const bool new_left = step.columns.begin == step.group.begin;
-    const bool first = step.depth.begin == box.depth.begin, last = step.depth.end == box.depth.end;
-
-    if (new_left) {
-      const T* source = p.left.at<T>(step.rows.begin, step.depth.begin);
-      left = {source, p.left.row_stride * Index(sizeof(T)), sizeof(Word)};
-      if (transposed) {
-        Word* packed = left_memory.take<Word>(round_up(rows, LEFT_PANEL) * words);
-        pack<T, LEFT_PANEL>(source, p.left.column_stride, depth, rows, packed);
-        left = {packed, sizeof(Word), LEFT_PANEL * sizeof(Word)};
-      } else if (depth % PER_WORD<T>) {
-        left = copy_rows(source, p.left.row_stride, rows, depth, left_memory.take<Word>(rows * words));
-      }
-    }
-    const T* source = p.right.at<T>(step.depth.begin, step.columns.begin);
-    Word* packed = right_memory.take<Word>(round_up(columns, PANEL) * words);
-    Right right = p.right.column_stride == 1 ? pack(source, p.right.row_stride, depth, columns, packed)
-                                             : pack_transposed(source, p.right.column_stride, depth, columns, packed);
-
+    if (step.starts_group()) left = Strips::of<T>(p.left, step);
     // Sums stay in fp32 until the last step of the depth.
+    const bool first = step.depth.begin == box.depth.begin, last = step.depth.end == box.depth.end;
     Target target = whole.at(step.rows.begin, step.columns.begin), partial = target;
     if (whole.data.is_bf16() && !(first && last)) {
-      if (first && new_left) sums = sum_memory.take<float>(rows * step.group.size());
-      partial = Target::set(sums + rows * (step.columns.begin - step.group.begin), columns);
+      if (first && step.starts_group()) sums = memory.take<float>(step.rows.size() * step.group.size());
+      partial = Target::set(sums + step.rows.size() * (step.columns.begin - step.group.begin), step.columns.size());
     }
     if (!last) target.data = partial.data, target.stride = partial.stride;
     if (!first) target.start = partial.data.as<float>(), target.start_stride = partial.stride;
-
-    const Step* next = &step == &steps.back() ? nullptr : &step + 1;
-    const Index strips = divide_up(rows, TILE_ROWS), size = target.data.element_size();
-    for (Index strip = 0; strip < strips; ++strip) {
-      Index row = strip * TILE_ROWS, below = row + TILE_ROWS, height = std::min<Index>(TILE_ROWS, rows - below);
-      Ahead ahead;
-      if (PF & 1) {
-      if (transposed) {
-        ahead.add(static_cast<const Word*>(left.data) + (row + LEFT_PANEL) * words, 0, 1, TILE_ROWS * words * sizeof(Word));
-      } else {
-        ahead.add(left.at(below, 0).data, left.row_stride, height, words * sizeof(Word));
-      }}
-      Target soon = target.at(below, 0);
-      if (PF & 2) {
-      if (soon.start_stride && soon.start != soon.data.as<float>()) {
-        ahead.add(soon.start, soon.start_stride * sizeof(float), height, columns * sizeof(float));
-      }
-      ahead.add(soon.data.as<char>(), soon.stride * size, height, columns * size);
-      }
-      if (next && PF & 4) {
-        fetch_share<T>(ahead, p.right, next->depth, next->columns, strip, strips);
-        if (transposed && next->columns.begin == next->group.begin) {
-          fetch_share<T>(ahead, p.left, next->rows, next->depth, strip, strips);
-        }
-      }
-      Left rows_here = transposed ? left.at(row % LEFT_PANEL, row / LEFT_PANEL * words) : left.at(row, 0);
-      multiply<T>(std::min<Index>(TILE_ROWS, rows - row), columns, words, rows_here, right, target.at(row, 0), &ahead);
-    }
+    run_step<T>(p, step, &step == &steps.back() ? nullptr : &step + 1, left, target);
   }
 }
 
@@ -156,7 +172,7 @@ struct Grid {
 Grid divide(const Product& p) {
   const Index threads = std::min(thread_count(), divide_up(std::max<Index>(p.rows, 16) * p.columns * p.depth, 1 << 18));
   const Index per_word = p.left.data.is_bf16() ? 2 : 1;
-  const Index CA = env("CA", 32), CB = env("CB", 16), CS = env("CS", 24);
+  constexpr Index LEFT_WORD = 48, RIGHT_WORD = 16, PARTIAL_SUM = 12;
   Grid best{};
   double least = INFINITE;
   for (Index layers = 1; layers <= threads; layers *= 2) {
@@ -164,7 +180,8 @@ Grid divide(const Product& p) {
       Grid g{round_up(divide_up(p.rows, down), 2), round_up(divide_up(p.columns, threads / layers / down), LANES),
              round_up(divide_up(p.depth, layers), 2)};
       double area = g.height * g.width;
-      double cost = (area + CA * g.height + CB * g.width) * g.depth / per_word + (layers > 1 ? CS * area : 0);
+      double cost = (area + LEFT_WORD * g.height + RIGHT_WORD * g.width) * g.depth / per_word +
+                    (layers > 1 ? PARTIAL_SUM * area : 0);
       if (cost < least) least = cost, best = g;
     }
   }
@@ -217,7 +234,9 @@ void product(const Product& p) {
   float* outputs = layers > 1 ? layer_memory.take<float>(layers * area) : nullptr;
   auto run = p.left.data.is_bf16() ? multiply_box<BFloat16> : multiply_box<float>;
   parallel(layers * down * across, [&](Index task) {
-    auto piece = [](Index index, Index size, Index total) { return Span{index * size, std::min((index + 1) * size, total)}; };
+    auto piece = [](Index index, Index size, Index total) {
+      return Span{index * size, std::min((index + 1) * size, total)};
+    };
     Index layer = task / across / down;
     Box box{piece(task / across % down, grid.height, p.rows), piece(task % across, grid.width, p.columns),
             piece(layer, grid.depth, p.depth)};
@@ -256,9 +275,8 @@ void linear_backward(const LinearBackward& a) {
   if (a.grad_bias) {
     parallel_column_sums(a.rows, a.outputs, {a.grad_bias}, [&](Index begin, Index end, float** sums) {
       for (Index row = begin; row < end; ++row) {
-        for_vectors(a.outputs, [grad = a.grad + row * a.outputs, total = sums[0]](Index i, int lanes) TURNOUT_LAMBDA {
-          add_to(total + i, grad.load(i, lanes));
-        });
+        for_vectors(a.outputs, [grad = a.grad + row * a.outputs, total = sums[0]](Index i, int lanes)
+                                   TURNOUT_LAMBDA { add_to(total + i, grad.load(i, lanes)); });
       }
     });
   }

@@ -31,7 +31,8 @@ void run_tasks(Index tasks, void (*body)(Index, const void*), const void* data);
 
 template <class Body>
 void parallel(Index tasks, const Body& body) {
-  run_tasks(tasks, [](Index task, const void* data) { (*static_cast<const Body*>(data))(task); }, &body);
+  run_tasks(
+      tasks, [](Index task, const void* data) { (*static_cast<const Body*>(data))(task); }, &body);
 }
 
 // Memory that a thread keeps from call to call, so that it is not faulted in again. Its content is undefined.
@@ -54,7 +55,8 @@ class Scratch {
 struct RowGroups {
   Index rows, count;
 
-  RowGroups(Index rows, Index width) : rows(rows), count(std::min({rows, divide_up(rows * width, 1 << 14), Index(128)})) {}
+  RowGroups(Index rows, Index width)
+      : rows(rows), count(std::min({rows, divide_up(rows * width, 1 << 14), Index(128)})) {}
   Index begin(Index group) const { return group * rows / count; }
 };
 

@@ -11,7 +11,9 @@ constexpr int BF16_STEPS = 1;
 TURNOUT_INLINE Vec dot_pairs(Vec sums, Bits a, Bits b, int) { return _mm512_dpbf16_ps(sums, __m512bh(a), __m512bh(b)); }
 #elif defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
 constexpr int BF16_STEPS = 1;
-TURNOUT_INLINE Vec dot_pairs(Vec sums, Bits a, Bits b, int) { return vbfdotq_f32(sums, bfloat16x8_t(a), bfloat16x8_t(b)); }
+TURNOUT_INLINE Vec dot_pairs(Vec sums, Bits a, Bits b, int) {
+  return vbfdotq_f32(sums, bfloat16x8_t(a), bfloat16x8_t(b));
+}
 #else
 // One half of the words in each step, because there are no registers for both.
 constexpr int BF16_STEPS = 2;
@@ -64,14 +66,15 @@ void tile(Index column, Index end, Index words, const Left& left_rows, const Rig
     }
 
     if (target.start) {
-      each([from = target.start + column, stride = target.start_stride](Vec& x, int row, int i) TURNOUT_LAMBDA {
-        x += load(from + row * stride + i);
-      });
+      each([from = target.start + column, stride = target.start_stride](Vec& x, int row, int i)
+               TURNOUT_LAMBDA { x += load(from + row * stride + i); });
     }
     auto store_as = [&](auto* data) TURNOUT_LAMBDA {
-      each([to = data + column, stride = target.stride](Vec& x, int row, int i) TURNOUT_LAMBDA { store(to + row * stride + i, x); });
+      each([to = data + column, stride = target.stride](Vec& x, int row, int i)
+               TURNOUT_LAMBDA { store(to + row * stride + i, x); });
     };
-    PER_WORD<T> == 2 && target.data.is_bf16() ? store_as(target.data.as<BFloat16>()) : store_as(target.data.as<float>());
+    PER_WORD<T> == 2 && target.data.is_bf16() ? store_as(target.data.as<BFloat16>())
+                                              : store_as(target.data.as<float>());
   }
 }
 
@@ -155,7 +158,8 @@ Right pack(const T* from, Index stride, Index depth, Index columns, Word* to) {
         const T* source = from + word * PER_WORD<T> * stride + column;
         Word* line = to + column * words + word * WIDTH;
         bool whole = (word + 1) * PER_WORD<T> <= depth;
-        auto copy = [&](Index i, int lanes) TURNOUT_LAMBDA { write(line + i, words_down(source + i, stride, whole, lanes)); };
+        auto copy = [&](Index i, int lanes)
+                        TURNOUT_LAMBDA { write(line + i, words_down(source + i, stride, whole, lanes)); };
         if (column + WIDTH <= columns) {
           UNROLLED for (int i = 0; i < WIDTH; i += LANES) copy(i, LANES);
         } else {
@@ -174,12 +178,13 @@ Right pack_transposed(const T* from, Index stride, Index depth, Index columns, W
     Word* panel = to + round_down(column, PANEL) * words + column % PANEL;
     for (Index word = 0; word < words; word += LANES) {
       const T* source = from + column * stride + word * PER_WORD<T>;
-      Index bytes = std::min<Index>(sizeof(Bits), (depth - word * PER_WORD<T>) * sizeof(T));
+      Index bytes = std::min<Index>(sizeof(Bits), (depth - word * PER_WORD<T>)*sizeof(T));
       Bits square[LANES];
       if (column + LANES <= columns && bytes == sizeof(Bits)) {
         UNROLLED for (int i = 0; i < LANES; ++i) square[i] = read<Bits>(source + i * stride);
       } else {
-        UNROLLED for (int i = 0; i < LANES; ++i) square[i] = column + i < columns ? read<Bits>(source + i * stride, bytes) : Bits{};
+        UNROLLED for (int i = 0; i < LANES; ++i) square[i] =
+            column + i < columns ? read<Bits>(source + i * stride, bytes) : Bits{};
       }
       transpose(square);
       UNROLLED for (int i = 0; i < LANES; ++i) {
@@ -190,10 +195,10 @@ Right pack_transposed(const T* from, Index stride, Index depth, Index columns, W
   return {to, words};
 }
 
-#define INSTANTIATE(T)                                                          \
+#define INSTANTIATE(T)                                                                              \
   template void multiply<T>(Index, Index, Index, const Left&, const Right&, const Target&, Ahead*); \
-  template Right pack<T, PANEL>(const T*, Index, Index, Index, Word*);          \
-  template Right pack<T, LEFT_PANEL>(const T*, Index, Index, Index, Word*);     \
+  template Right pack<T, PANEL>(const T*, Index, Index, Index, Word*);                              \
+  template Right pack<T, LEFT_PANEL>(const T*, Index, Index, Index, Word*);                         \
   template Right pack_transposed<T>(const T*, Index, Index, Index, Word*);
 INSTANTIATE(float)
 INSTANTIATE(BFloat16)

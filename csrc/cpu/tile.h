@@ -47,7 +47,8 @@ struct Target {
   static Target set(float* data, Index stride) { return {Floats::of(data), stride}; }
   static Target add(float* data, Index stride) { return {Floats::of(data), stride, data, stride}; }
   Target at(Index row, Index column) const {
-    return {data + (row * stride + column), stride, start ? start + row * start_stride + column : nullptr, start_stride};
+    return {data + (row * stride + column), stride, start ? start + row * start_stride + column : nullptr,
+            start_stride};
   }
 };
 

@@ -16,10 +16,7 @@
 #define TURNOUT_LAMBDA __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
 
-// Tests set the width, to run the widest geometry on a processor that lacks it.
-#if defined(TURNOUT_LANES)
-constexpr int LANES = TURNOUT_LANES;
-#elif defined(__AVX512F__)
+#if defined(__AVX512F__)
 constexpr int LANES = 16;
 #elif defined(__AVX2__)
 constexpr int LANES = 8;
@@ -129,20 +126,12 @@ TURNOUT_INLINE Vec square_root(Vec x) {
 
 // Within 2e-7, by a minimax polynomial on the fraction. It is 0 from -127 down, and NaN stays NaN.
 TURNOUT_INLINE Vec power_of_two(Vec x) {
-  auto near_zero = [](Vec f) TURNOUT_LAMBDA {
-    return 1.0f + f * (0.693146978f + f * (0.240222421f + f * (0.0555073375f + f * (0.00967151297f + f * 0.00132647274f))));
-  };
-#ifdef __AVX512F__
-  // The fraction of an infinity is 0 here, and scaling by it gives 0 or infinity.
-  Vec fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
-  return _mm512_scalef_ps(near_zero(fraction), x - fraction);
-#else
   // Adding `rounder` leaves the nearest integer, with the exponent's bias, in the low bits.
   constexpr float rounder = 0x1.8p23f + 127;
   x = smaller(splat(128.0f), larger(splat(-127.0f), x));
-  Vec whole = x + rounder;
-  return near_zero(x - (whole - rounder)) * Vec(Bits(whole) << 23);
-#endif
+  Vec whole = x + rounder, f = x - (whole - rounder);
+  Vec high = 0.0555073375f + f * (0.00967151297f + f * 0.00132647274f);
+  return (1.0f + f * (0.693146978f + f * (0.240222421f + f * high))) * Vec(Bits(whole) << 23);
 }
 
 // ---- bfloat16

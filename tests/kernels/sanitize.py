@@ -1,8 +1,8 @@
 """Run the CPU kernels under AddressSanitizer and UBSan, on random shapes and strides. It needs GCC.
 
-    python -m tests.kernels.sanitize [--seeds 100] [native portable widest]
+    python -m tests.kernels.sanitize [--seeds 100] [native portable avx512]
 
-`widest` has the geometry of AVX-512 in portable code, whose loads and stores the sanitizer can see.
+`avx512` runs on emulated intrinsics, so on any processor, and the sanitizer sees its masked loads and stores.
 """
 
 import argparse
@@ -10,7 +10,7 @@ import os
 import subprocess
 import sys
 
-from tests.support.cpu_cases import CASES, WIDEST, kernels_built_with, run_case, threads
+from tests.support.cpu_cases import CASES, EMULATED_AVX512, kernels_built_with, run_case, threads
 from turnout_plugins.kernels.cpu import register_kernels
 from turnout_plugins.kernels.cpu.build import INSTRUCTION_SETS, built, instruction_set
 
@@ -21,7 +21,7 @@ SANITIZE = (
     "-fno-sanitize=pointer-overflow,null",
     "-fno-sanitize-recover=all",
 )
-VARIANTS = {"native": INSTRUCTION_SETS[instruction_set()], "portable": (), "widest": WIDEST}
+VARIANTS = {"native": INSTRUCTION_SETS[instruction_set()], "portable": (), "avx512": EMULATED_AVX512}
 
 
 def main():

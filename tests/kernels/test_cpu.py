@@ -3,7 +3,16 @@
 import pytest
 import torch
 
-from tests.support.cpu_cases import CASES, DTYPES, WIDEST, Draw, assert_close, kernels_built_with, run_case, threads
+from tests.support.cpu_cases import (
+    CASES,
+    DTYPES,
+    EMULATED_AVX512,
+    Draw,
+    assert_close,
+    kernels_built_with,
+    run_case,
+    threads,
+)
 from turnout.api import Mask, dropout_mask
 from turnout_plugins.kernels import activation, attention, cross_entropy, linear, norm, rope
 from turnout_plugins.kernels.cpu import register_kernels
@@ -21,8 +30,8 @@ def native():
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize(
     ("flags", "seeds"),
-    [(INSTRUCTION_SETS[instruction_set()], range(30)), ((), range(30, 42)), (WIDEST, range(42, 54))],
-    ids=["native", "portable", "widest"],
+    [(INSTRUCTION_SETS[instruction_set()], range(30)), ((), range(30, 42)), (EMULATED_AVX512, range(42, 54))],
+    ids=["native", "portable", "avx512"],
 )
 def test_a_kernel_agrees_with_float64_on_random_shapes_and_strides(case, flags, seeds):
     with kernels_built_with(flags):

@@ -2,6 +2,7 @@
 
 import random
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 
@@ -12,8 +13,8 @@ from turnout_plugins.kernels.cpu.library import Library
 
 DTYPES = (torch.float32, torch.bfloat16)
 TOLERANCE = {torch.float32: 4e-6, torch.bfloat16: 1e-2}
-WIDEST = ("-DTURNOUT_LANES=16", "-Wno-psabi")
-"""Portable code with the vectors, tiles and panels of AVX-512."""
+EMULATED_AVX512 = (f"-I{Path(__file__).with_name('avx512')}", "-D__SSE2__", "-D__AVX512F__", "-D__AVX512BF16__", "-O1")
+"""Compiler flags for the AVX-512 bf16 code, on intrinsics written in plain C++."""
 
 
 @contextmanager

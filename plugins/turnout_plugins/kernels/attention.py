@@ -43,7 +43,8 @@ def packed_attention(qkv: Tensor, offset: int, starts: Maybe) -> tuple[Tensor, T
 
 
 @op(
-    "packed_attention_backward(Tensor grad, Tensor qkv, Tensor out, Tensor lse, SymInt offset, Tensor? starts) -> Tensor"
+    "packed_attention_backward(Tensor grad, Tensor qkv, Tensor out, Tensor lse, SymInt offset, Tensor? starts) "
+    "-> Tensor"
 )
 def packed_attention_backward(grad: Tensor, qkv: Tensor, *_: Any) -> Tensor:
     """The projection's gradient, in one piece."""
