@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from turnout.api import ModelShape, Split, World
+from turnout.api import ModelShape, Split, World, divisors
 
 
 class Axes(NamedTuple):
@@ -59,16 +59,11 @@ def nearest_first(asked: Axes, ranks: int) -> list[Axes]:
 
 
 def _layouts(ranks: int) -> Iterator[Axes]:
-    for pp in _divisors(ranks):
-        for cp in _divisors(ranks // pp):
-            for tp in _divisors(ranks // (pp * cp)):
+    for pp in divisors(ranks):
+        for cp in divisors(ranks // pp):
+            for tp in divisors(ranks // (pp * cp)):
                 data = ranks // (pp * cp * tp)
-                yield from (Axes(pp, replicas, data // replicas, cp, tp) for replicas in _divisors(data))
-
-
-def _divisors(number: int) -> list[int]:
-    low = [divisor for divisor in range(1, math.isqrt(number) + 1) if number % divisor == 0]
-    return sorted({*low, *(number // divisor for divisor in low)})
+                yield from (Axes(pp, replicas, data // replicas, cp, tp) for replicas in divisors(data))
 
 
 def portion(total: int, parts: int, index: int) -> range:
