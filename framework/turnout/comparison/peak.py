@@ -1,6 +1,5 @@
 """The rate that MFU is a share of: the maker's figure for a GPU, and a measurement for a CPU."""
 
-import os
 import time
 from functools import cache
 
@@ -9,6 +8,7 @@ import torch
 from turnout.comparison.runs import Run
 from turnout.contracts.precision import DTYPE_NAMES
 from turnout.hardware import find_device, known_gpu
+from turnout.runs.launcher import usable_cores
 
 _SIZE, _SECONDS = 1536, 0.25
 
@@ -23,8 +23,7 @@ def peak_rate(run: Run) -> tuple[float | None, str]:
     here = find_device("cpu")
     if name != here.name:
         return None, f"There is no MFU for the {name}: a CPU's rate is measured, and this machine has another."
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    threads = min(cores, run.ranks * run.hardware["threads"])
+    threads = min(usable_cores(), run.ranks * run.hardware["threads"])
     rate = _matrix_rate(here.fastest_dtype, threads)
     return rate, (
         f"MFU is against this CPU's measured matrix rate: {rate / 1e9:,.0f} GFLOP/s "
