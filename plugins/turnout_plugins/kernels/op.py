@@ -36,6 +36,7 @@ class Op:
 
     def _run(self, arguments: tuple[Any, ...]) -> Any:
         first = arguments[0] if arguments[0] is not None else arguments[1]
+        first = first[0] if type(first) is list else first
         if type(first) is not torch.Tensor:
             return self._dispatch(*arguments)
         kernel = self._kernels.get("cpu" if first.is_cpu else first.device.type)

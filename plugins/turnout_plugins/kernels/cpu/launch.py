@@ -14,7 +14,7 @@ from turnout_plugins.kernels.cpu.library import Library, address
 
 Maybe = Tensor | None
 
-_FP32 = torch.empty(0, dtype=torch.float32)
+_FP32, _INT64 = (torch.empty(0, dtype=dtype) for dtype in (torch.float32, torch.int64))
 
 
 def register(library: Library, tile_dtypes: Collection[torch.dtype]) -> None:
@@ -32,29 +32,51 @@ def _rows(x: Tensor) -> tuple[int, int]:
     return x.numel() // x.shape[-1], x.shape[-1]
 
 
-def _dropout(keys: Maybe, positions: Maybe, site: Maybe, rate: float) -> tuple[Any, ...]:
-    return keys, positions, site, 0 if positions is None else positions.shape[-1], float(rate)
+def _require_shape(shape: tuple[int, ...], *tensors: Maybe) -> None:
+    """Kernels do not broadcast, and would read past a smaller tensor."""
+    for tensor in tensors:
+        if tensor is not None and tensor.shape != shape:
+            raise ValueError(f"expected a tensor of shape {tuple(shape)}, and got {tuple(tensor.shape)}")
+
+
+def _require_one_dtype(first: Tensor, *others: Maybe) -> None:
+    for other in others:
+        if other is not None and other.dtype != first.dtype:
+            raise TypeError(f"expected tensors of one dtype, and got {first.dtype} and {other.dtype}")
+
+
+def _dropout(like: Tensor, keys: Maybe, positions: Maybe, site: Maybe, rate: float) -> tuple[Any, ...]:
+    if keys is None or positions is None or site is None:
+        return None, None, None, 0, 0.0
+    _require_shape(like.shape[:1], keys)
+    _require_shape(like.shape[:-1], positions)
+    _require_one_dtype(_INT64, keys, positions, site)
+    return keys, positions, site, positions.shape[-1], float(rate)
 
 
 def _register_norm(library: Library) -> None:
     @norm.add_norm.kernel("cpu")
     def _forward(*arguments: Any) -> None:
         x, branch, bias, keys, positions, site, rate, gain, shift, eps, rms, _, stream, normed, stats = arguments
-        tensors, sizes = (x, branch, bias, gain, shift, stream, normed, stats), _rows(branch if x is None else x)
-        library.call("add_norm", *tensors, *_dropout(keys, positions, site, rate), *sizes, rms, float(eps))
+        tensors, like = (x, branch, bias, gain, shift, stream, normed, stats), branch if x is None else x
+        _require_shape(like.shape, branch)
+        _require_shape((like.shape[-1],), bias, gain, shift)
+        library.call("add_norm", *tensors, *_dropout(like, keys, positions, site, rate), *_rows(like), rms, float(eps))
 
     @norm.add_norm_backward.kernel("cpu")
     def _backward(*arguments: Any) -> None:
         grad_stream, grad_normed, stream, stats, _, keys, positions, site, rate, gain, _, rms, _, _, *grads = arguments
         tensors = (grad_stream, grad_normed, stream, gain, stats, *grads)
-        sizes = _rows(grad_normed if grad_stream is None else grad_stream)
-        library.call("add_norm_backward", *tensors, *_dropout(keys, positions, site, rate), *sizes, rms)
+        like = grad_normed if grad_stream is None else grad_stream
+        library.call("add_norm_backward", *tensors, *_dropout(like, keys, positions, site, rate), *_rows(like), rms)
 
 
 def _register_activation(library: Library) -> None:
     @activation.activate.kernel("cpu")
     def _forward(up: Tensor, gate: Maybe, bias: Maybe, tanh: bool, hidden: Tensor) -> None:
         _require_one_dtype(up, gate)
+        _require_shape(up.shape, gate)
+        _require_shape((up.shape[-1],), bias)
         library.call("activate", up, gate, bias, hidden, *_rows(up), tanh, None, None, None)
 
     @activation.activate_backward.kernel("cpu")
@@ -63,12 +85,6 @@ def _register_activation(library: Library) -> None:
     ) -> None:
         _require_one_dtype(up, gate, grad)
         library.call("activate_backward", up, gate, bias, hidden, *_rows(up), tanh, grad, *grads)
-
-
-def _require_one_dtype(first: Tensor, *others: Maybe) -> None:
-    for other in others:
-        if other is not None and other.dtype != first.dtype:
-            raise TypeError(f"expected tensors of one dtype, and got {first.dtype} and {other.dtype}")
 
 
 @lru_cache(maxsize=4)
@@ -82,8 +98,8 @@ def _register_rope(library: Library) -> None:
     def _turn(qkv: Tensor, positions: Tensor, theta: float, inverse: bool, out: Tensor) -> None:
         batch, length, *heads = qkv.shape
         indices = positions.numpy()
-        if positions.shape != (batch, length) or indices.min(initial=0) < 0:
-            raise ValueError("rope takes one position for each token, and none below 0")
+        if positions.shape != (batch, length) or positions.dtype != torch.int64 or indices.min(initial=0) < 0:
+            raise ValueError("rope takes one int64 position for each token, and none below 0")
         table = _rotary_table(1 << int(indices.max(initial=0)).bit_length(), heads[-1], theta)
         library.call("rope", qkv, out, positions, table, batch * length, *heads, inverse)
 
@@ -165,6 +181,7 @@ def _register_attention(library: Library) -> None:
         query: Tensor, key: Tensor, value: Tensor, offset: int, starts: Maybe, out: Tensor, lse: Tensor
     ) -> None:
         _require_one_dtype(query, key, value)
+        _require_shape((query.shape[0], *key.shape[1:3], query.shape[3]), key, value)
         library.call("attention", *_separate(query, key, value), *problem(out, lse, offset, starts, *key.shape[1:3]))
 
     @attention.attention_backward.kernel("cpu")
@@ -208,5 +225,8 @@ def _register_adamw(library: Library) -> None:
             return
         table = array("q")
         for tensors in zip(values, grads, first, second, steps, strict=True):
-            table.extend((*map(Tensor.data_ptr, tensors), tensors[0].numel()))
+            size = tensors[0].numel()
+            if tensors[1].numel() != size or any(x.dtype != torch.float32 or not x.is_contiguous() for x in tensors):
+                raise ValueError("AdamW takes contiguous fp32 tensors, and gradients of their weights' sizes")
+            table.extend((*map(Tensor.data_ptr, tensors), size))
         library.call("adamw", table.buffer_info()[0], len(values), *map(float, options), float(divisor))
