@@ -151,7 +151,7 @@ def product(draw, dtype):
     assert_close(linear.product(left, right, dtype), expected, dtype, floor=1)
     assert_close(linear.product(left, right, torch.float32), expected, torch.float32, floor=1)
     expected += total
-    linear.accumulate_product(left, right, total)
+    linear.product_into(left, right, total, True)
     assert_close(total, expected, torch.float32, floor=1)
 
 

@@ -31,19 +31,21 @@ def product_reference(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor
     return torch.mm(left, right).to(dtype)
 
 
-@op("accumulate_product(Tensor left, Tensor right, Tensor(a!) total) -> ()")
-def accumulate_product(left: Tensor, right: Tensor, total: Tensor) -> None:
-    """`total += left @ right`, where `total` may be fp32 for 16-bit matrices."""
+@op("product_into(Tensor left, Tensor right, Tensor(a!) out, bool add) -> ()")
+def product_into(left: Tensor, right: Tensor, out: Tensor, add: bool) -> None:
+    """`out = left @ right`, or with `add`, `out += left @ right`, where `out` is fp32 for 16-bit matrices."""
 
 
-@accumulate_product.composed
-def accumulate_reference(left: Tensor, right: Tensor, total: Tensor) -> None:
-    if total.dtype == left.dtype:
-        total.addmm_(left, right)
-    elif total.is_cuda:
-        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+@product_into.composed
+def product_into_reference(left: Tensor, right: Tensor, out: Tensor, add: bool) -> None:
+    if not add:
+        torch.mm(left, right, out=out)
+    elif out.dtype == left.dtype:
+        out.addmm_(left, right)
+    elif out.is_cuda:
+        torch.addmm(out, left, right, out_dtype=out.dtype, out=out)
     else:
-        total += left @ right
+        out += left @ right
 
 
 @op("linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor")

@@ -39,15 +39,18 @@ class _Chunked:
     def run(self, hidden: Tensor, weight: Tensor, head: Head, labels: Tensor, grad: Tensor | None) -> list[Tensor]:
         """The loss sum and, given its gradient, those of `hidden` and of `weight`."""
         product = linear.product if self.native else linear.product_reference
-        accumulate = linear.accumulate_product if self.native else linear.accumulate_reference
+        product_into = linear.product_into if self.native else linear.product_into_reference
         logsumexp = cross_entropy.logsumexp if self.native else cross_entropy.logsumexp_reference
         score = cross_entropy.cross_entropy if self.native else cross_entropy.reference
         rows = len(weight) if head.merge is None else _SHARED_ROWS
         chunks = max(1, -(-len(hidden) * rows // self.most_logits))
         size = max(1, -(-len(hidden) // (64 * chunks))) * 64
         losses, grad_hidden, grad_weight = [], [], None
+        # One buffer for all chunks: glibc cannot fit an aligned block into the hole that its like has left.
+        buffer = hidden.new_empty((min(size, len(hidden)), len(weight)))
         for part, wanted in zip(hidden.split(size), labels.split(size), strict=True):
-            logits = product(part, weight.T, part.dtype)
+            logits = buffer[: len(part)]
+            product_into(part, weight.T, logits, False)
             lse = None if head.merge is None else head.merge(logsumexp(logits, head.size))
             losses.append(score(logits, head.size, wanted, head.first_id, lse, grad))
             if grad is not None:
@@ -55,8 +58,8 @@ class _Chunked:
                 if grad_weight is None:
                     grad_weight = product(logits.T, part, torch.promote_types(weight.dtype, torch.float32))
                 else:
-                    accumulate(logits.T, part, grad_weight)
-            del logits
+                    product_into(logits.T, part, grad_weight, True)
+        del logits, buffer
         loss = torch.cat(losses).sum()
         if grad_weight is None:
             return [loss]

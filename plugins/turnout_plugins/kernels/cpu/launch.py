@@ -112,7 +112,8 @@ def _matrix(x: Tensor) -> tuple[int, int, int]:
 
 
 def _register_products(library: Library, tile_dtypes: Collection[torch.dtype]) -> None:
-    def multiply(left: Tensor, right: Tensor, out: Tensor, accumulate: bool) -> None:
+    @linear.product_into.kernel("cpu", tile_dtypes)
+    def multiply(left: Tensor, right: Tensor, out: Tensor, accumulate: bool, _: None = None) -> None:
         _require_one_dtype(left, right)
         (rows, depth), (inner, columns) = left.shape, right.shape
         if accumulate or left.dtype == torch.float32:
@@ -124,10 +125,6 @@ def _register_products(library: Library, tile_dtypes: Collection[torch.dtype]) -
     @linear.product.kernel("cpu", tile_dtypes)
     def _product(left: Tensor, right: Tensor, _: torch.dtype, out: Tensor) -> None:
         multiply(left, right, out, False)
-
-    @linear.accumulate_product.kernel("cpu", tile_dtypes)
-    def _accumulate(left: Tensor, right: Tensor, total: Tensor, _: None) -> None:
-        multiply(left, right, total, True)
 
     @linear.linear.kernel("cpu", tile_dtypes)
     def _linear(x: Tensor, weight: Tensor, bias: Maybe, out: Tensor) -> None:
