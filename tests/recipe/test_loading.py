@@ -42,16 +42,16 @@ def test_built_in_recipes_load(name):
 
 
 def test_a_file_overrides_what_it_extends_and_overrides_come_last():
-    load("seed: 1\nmodel: {n_layers: 3, n_heads: 2}", name="shared/parent.yaml")
-    settings = load("extends: shared/parent.yaml\nseed: 2\nmodel: {n_layers: 5}", "seed=3").settings
+    load("seed: 1\nmodel: {n_layers: 3, n_heads: 2}", name="common/parent.yaml")
+    settings = load("extends: common/parent.yaml\nseed: 2\nmodel: {n_layers: 5}", "seed=3").settings
     assert (settings.seed, settings.model.n_layers, settings.model.n_heads) == (3, 5, 2)
 
 
 def test_paths_are_relative_to_the_file_that_gives_them_or_to_the_working_folder():
-    load("data: {train: a.txt}", name="shared/parent.yaml")
-    settings = load("extends: ../shared/parent.yaml\nrun_dir: out", "data.val=b.txt", name="own/child.yaml").settings
+    load("data: {train: a.txt}", name="common/parent.yaml")
+    settings = load("extends: ../common/parent.yaml\nrun_dir: out", "data.val=b.txt", name="own/child.yaml").settings
     paths = settings.data.train[0].path, settings.run_dir, settings.data.val[0].path
-    assert paths == tuple(Path(path).resolve() for path in ("shared/a.txt", "own/out", "b.txt"))
+    assert paths == tuple(Path(path).resolve() for path in ("common/a.txt", "own/out", "b.txt"))
 
 
 def test_a_new_component_keeps_the_inherited_options_that_it_has():
