@@ -1,20 +1,16 @@
 // Cross-entropy of (tokens, WIDTH) logits, whose columns from `size` on are padding. A block takes one token.
 //
-// The gradient needs a second look at the row. A thread keeps its first KEPT packs in registers for that and the
-// next STASHED in shared memory, in slots that are its alone. It finds any others still in the cache.
+// The gradient needs a second look at the row. A thread keeps its first KEPT packs in registers for that, and
+// finds the others, which it read last, still in the cache.
 #include "../common/rows.h"
 #include "reduce.cuh"
-
-#ifdef __CUDA_ARCH__
-extern __shared__ __align__(16) char dynamic_shared[];
-#endif
 
 // Finite, so that a thread that has seen only padding subtracts no infinity from another.
 constexpr float LOWEST = -1e30f;
 
 // Without `labels`, `result` gets each token's logsumexp rather than its loss. With `grad`, the logits become
 // their gradient.
-template <int THREADS, int WIDTH, int VECTOR, int KEPT, int STASHED>
+template <int THREADS, int WIDTH, int VECTOR, int KEPT>
 TURNOUT_INLINE void cross_entropy(auto* logits, Index size, const auto* labels, Index first_id, Index ignored,
                                   const auto* given_lse, const auto* grad, float* result) {
   constexpr int STRIDE = THREADS * VECTOR;
@@ -24,16 +20,10 @@ TURNOUT_INLINE void cross_entropy(auto* logits, Index size, const auto* labels, 
 
   PACK_OF(logits, VECTOR) kept[KEPT];
   UNROLLED(k, KEPT) if (first + k * STRIDE < WIDTH) kept[k] = load<VECTOR>(row, first + k * STRIDE);
-  auto* stash = reinterpret_cast<PACK_OF(logits, VECTOR)*>(dynamic_shared) + threadIdx.x;
-  const auto each = [&](bool again, auto visit) {
+  const auto each = [&](auto visit) {
 #pragma unroll 4
-    for (int column = first + (KEPT + STASHED) * STRIDE; column < WIDTH; column += STRIDE) {
+    for (int column = first + KEPT * STRIDE; column < WIDTH; column += STRIDE) {
       visit(load<VECTOR>(row, column), column);
-    }
-#pragma unroll 4
-    for (int s = 0; s < STASHED; ++s) {
-      const int column = first + (KEPT + s) * STRIDE;
-      if (column < WIDTH) visit(again ? stash[s * THREADS] : stash[s * THREADS] = load<VECTOR>(row, column), column);
     }
     UNROLLED(k, KEPT) if (first + k * STRIDE < WIDTH) visit(kept[k], first + k * STRIDE);
   };
@@ -56,7 +46,7 @@ TURNOUT_INLINE void cross_entropy(auto* logits, Index size, const auto* labels, 
     __syncthreads();  // `picked` has been read, so its logit may be overwritten.
   } else {
     float most = LOWEST, sum = 0.0f;
-    each(false, [&](auto pack, int column) {
+    each([&](auto pack, int column) {
       float values[VECTOR];
       unpack(pack, column, values);
       const float before = most;
@@ -70,7 +60,7 @@ TURNOUT_INLINE void cross_entropy(auto* logits, Index size, const auto* labels, 
   if (threadIdx.x == 0) result[token] = !GIVEN(labels) ? lse : target >= 0 ? lse - picked : 0.0f;
 
   if constexpr (GIVEN(grad)) {
-    each(!GIVEN(given_lse), [&](auto pack, int column) {
+    each([&](auto pack, int column) {
       float values[VECTOR];
       unpack(pack, column, values);
       UNROLLED(i, VECTOR) values[i] = shifted_exp(values[i], lse);

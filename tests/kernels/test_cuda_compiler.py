@@ -18,7 +18,7 @@ from turnout_plugins.kernels.cuda import compiler
 
 
 class Recorder:
-    multiprocessors, shared_memory = 132, 228 * 1024
+    multiprocessors = 132
 
     def __init__(self):
         self.programs = {}

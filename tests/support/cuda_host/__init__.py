@@ -17,7 +17,7 @@ from turnout_plugins.kernels.cuda.program import parameter_block
 HERE = Path(__file__).parent
 MARGIN = 2**15
 """16-bit NaNs on each side of a tensor, which show a stray write and spoil the result of a stray read."""
-VERDICTS = ["", "a divergent shuffle", "a divergent barrier", "an impossible launch", "an overrun of shared memory"]
+VERDICTS = ["", "a divergent shuffle", "a divergent barrier", "an impossible launch"]
 
 
 def _library(source, *flags, mode=ctypes.RTLD_LOCAL):
@@ -42,7 +42,7 @@ def _thread(program, folder):
 class Host:
     """A GPU of one multiprocessor, so that a few rows are enough to send each block round its loop."""
 
-    multiprocessors, shared_memory = 1, 228 * 1024
+    multiprocessors = 1
 
     def __init__(self, csrc=None):
         self.folder = (csrc or shipped("csrc")) / "cuda"
@@ -50,8 +50,7 @@ class Host:
     def run(self, program, blocks, arguments):
         fenced = [_Fenced(x, n) if isinstance(x, torch.Tensor) else x for n, x in enumerate(arguments)]
         parameters = parameter_block([x.copy if isinstance(x, _Fenced) else x for x in fenced])
-        sizes = blocks, program.threads, program.shared
-        verdict = _scheduler().run_grid(_thread(program, self.folder), parameters, *sizes)
+        verdict = _scheduler().run_grid(_thread(program, self.folder), parameters, blocks, program.threads)
         assert not verdict, VERDICTS[verdict]
         for x in fenced:
             if isinstance(x, _Fenced):

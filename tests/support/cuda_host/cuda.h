@@ -15,10 +15,9 @@ struct Coordinate {
 
 extern "C" {
 extern Coordinate threadIdx, blockIdx, gridDim;
-extern char dynamic_shared[];
 void __syncthreads();
 float __shfl_xor_sync(unsigned lanes, float value, int distance);
-int run_grid(void (*thread)(void**), void** parameters, unsigned blocks, unsigned threads, unsigned shared);
+int run_grid(void (*thread)(void**), void** parameters, unsigned blocks, unsigned threads);
 float exp2f(float), expm1f(float), logf(float), log1pf(float), sqrtf(float), fabsf(float), rintf(float);
 float fmaxf(float, float), fmaf(float, float, float);
 }

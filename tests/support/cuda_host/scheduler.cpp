@@ -9,9 +9,9 @@
 #include "cuda.h"
 
 namespace {
-constexpr unsigned WARP = 32, MOST_THREADS = 1024, MOST_SHARED = 227 * 1024, STACK = 64 * 1024;
+constexpr unsigned WARP = 32, MOST_THREADS = 1024, STACK = 64 * 1024;
 enum State { SHUFFLING, AT_BARRIER, DONE };
-enum Verdict { FINE, DIVERGENT_SHUFFLE, DIVERGENT_BARRIER, BAD_LAUNCH, SHARED_OVERRUN };
+enum Verdict { FINE, DIVERGENT_SHUFFLE, DIVERGENT_BARRIER, BAD_LAUNCH };
 
 ucontext_t scheduler, contexts[MOST_THREADS];
 State states[MOST_THREADS];
@@ -59,7 +59,6 @@ Verdict run_block(unsigned threads) {
 }  // namespace
 
 Coordinate threadIdx, blockIdx, gridDim;
-alignas(16) char dynamic_shared[2 * MOST_SHARED];
 
 void __syncthreads() { wait_in(AT_BARRIER); }
 
@@ -69,19 +68,16 @@ float __shfl_xor_sync(unsigned, float value, int distance) {
   return exchanged[threadIdx.x ^ distance];
 }
 
-int run_grid(void (*thread)(void**), void** parameters, unsigned blocks, unsigned threads, unsigned shared) {
-  if (!blocks || !threads || threads % WARP || threads > MOST_THREADS || shared > MOST_SHARED) return BAD_LAUNCH;
+int run_grid(void (*thread)(void**), void** parameters, unsigned blocks, unsigned threads) {
+  if (!blocks || !threads || threads % WARP || threads > MOST_THREADS) return BAD_LAUNCH;
   body = thread, body_parameters = parameters, gridDim.x = blocks;
   for (unsigned n = 0; n < threads; ++n) {
     getcontext(&contexts[n]);
     contexts[n].uc_stack.ss_sp = stacks[n], contexts[n].uc_stack.ss_size = STACK;
     makecontext(&contexts[n], thread_main, 0);
   }
-  std::ranges::fill(dynamic_shared, char(-1));
   for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
     if (Verdict verdict = run_block(threads)) return verdict;
   }
-  return std::count(dynamic_shared + shared, dynamic_shared + shared + MOST_SHARED, char(-1)) == MOST_SHARED
-             ? FINE
-             : SHARED_OVERRUN;
+  return FINE;
 }

@@ -19,7 +19,6 @@ class Gpu:
         properties = torch.cuda.get_device_properties(index)
         self.multiprocessors: int = properties.multi_processor_count
         self.architecture: int = 10 * properties.major + properties.minor
-        self.shared_memory: int = properties.shared_memory_per_multiprocessor
         checked(driver.cuInit(0))
         self._index, self._context = index, checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(index))))
         self._functions: dict[Program, Any] = {}
@@ -32,16 +31,13 @@ class Gpu:
         try:
             function = self._functions.get(program) or self._load(program)
             grid = (blocks, 1, 1, program.threads, 1, 1)
-            checked(driver.cuLaunchKernel(function, *grid, program.shared, stream, ctypes.addressof(parameters), 0))
+            checked(driver.cuLaunchKernel(function, *grid, 0, stream, ctypes.addressof(parameters), 0))
         finally:
             checked(driver.cuCtxPopCurrent())
 
     def _load(self, program: Program) -> Any:
         module = checked(driver.cuModuleLoadData(cached_cubin(program, self.architecture)))
         function = self._functions[program] = checked(driver.cuModuleGetFunction(module, program.entry.encode()))
-        if program.shared:
-            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            checked(driver.cuFuncSetAttribute(function, limit, program.shared))
         return function
 
 

@@ -1,7 +1,4 @@
-"""How each operation is laid out on a GPU: its kernel, the sizes of its blocks and grid, and its arguments.
-
-The sizes were chosen by timing alternatives on Hopper GPUs.
-"""
+"""How each operation is laid out on a GPU: its kernel, the sizes of its blocks and grid, and its arguments."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -24,15 +21,12 @@ _WARP = 32
 _WORD = 16
 """Bytes in the widest access."""
 _STRIP_THREADS = 128
-TUNE = {"hr": 2, "ht": 768, "cet": 512, "cek": 4, "cer": 2, "ces": 1, "chunk": 2**13, "adt": 256}
 
 
 class Machine(Protocol):
     """What runs kernels: a GPU, or in tests an imitation of one."""
 
     multiprocessors: int
-    shared_memory: int
-    """Bytes on each multiprocessor."""
 
     def run(self, program: Program, blocks: int, arguments: Sequence[Argument]) -> None: ...
 
@@ -45,11 +39,10 @@ class Grid:
     blocks: int
     threads: int
     resident: int = 1
-    shared: int = 0
 
     def run(self, file: str, function: str, constants: tuple[int, ...], *arguments: Argument) -> None:
         if self.blocks:
-            program = Program(file, function, self.threads, self.resident, constants, kinds_of(arguments), self.shared)
+            program = Program(file, function, self.threads, self.resident, constants, kinds_of(arguments))
             self.machine.run(program, self.blocks, arguments)
 
 
@@ -139,13 +132,11 @@ class Launches:
         if positions is not None and positions.shape != (batch, length):
             raise ValueError("rope takes one position for each token")
         part, count, tokens = head_dim if positions is None else head_dim // 2, kv_heads * slots, batch * length
-        vector, at_once = _vector(part, *sources), TUNE["hr"] * (2 if positions is None else 1)
+        vector, at_once = _vector(part, *sources), 4 if positions is None else 2
         frequencies = None if positions is None else _frequencies(head_dim, theta, qkv.device)
         inputs = *sources, positions, frequencies, -1.0 if inverse else 1.0, tokens
         machine = self.machine(qkv.device)
-        grid, groups = _strips(
-            machine, count * part // vector, _ceil(tokens, at_once), sums is not None, TUNE["ht"] // 128
-        )
+        grid, groups = _strips(machine, count * part // vector, _ceil(tokens, at_once), sums is not None, resident=6)
         with _column_sums(machine, qkv.flatten(2), groups, [sums]) as parts:
             grid.run("heads.cu", "move_heads", (head_dim, vector, at_once, count, slots), *inputs, *targets, *parts)
 
@@ -155,19 +146,16 @@ class Launches:
     def cross_entropy(
         self, logits: Tensor, size: int, labels: Maybe, first_id: int, lse: Maybe, grad: Maybe, losses: Tensor
     ) -> None:
-        machine, (rows, width) = self.machine(logits.device), _rows(logits)
-        vector, kept, resident = _vector(width, logits), TUNE["cek"], TUNE["cer"]
-        threads = _threads(width, each=kept * vector, most=TUNE["cet"])
-        layer = threads * vector * logits.itemsize
-        room = (machine.shared_memory // resident - 2048) // layer if grad is not None and lse is None else 0
-        stashed = min(int(room * TUNE["ces"]), max(0, _ceil(width, threads * vector) - kept))
-        grid = Grid(machine, rows, threads, resident, stashed * layer)
+        rows, width = _rows(logits)
+        vector, kept = _vector(width, logits), 4
+        # With two blocks on a multiprocessor, one reads while the other writes.
+        grid = Grid(self.machine(logits.device), rows, _threads(width, each=kept * vector, most=512), resident=2)
         arguments = logits, size, labels, first_id, IGNORE, lse, grad, losses
-        grid.run("cross_entropy.cu", "cross_entropy", (width, vector, kept, stashed), *arguments)
+        grid.run("cross_entropy.cu", "cross_entropy", (width, vector, kept), *arguments)
 
     def adamw(self, *arguments: Any) -> None:
         values, grads, first, second, steps, lr, beta1, beta2, weight_decay, eps, divisor, skip, _ = arguments
-        chunk, blocks, entries = TUNE["chunk"], 0, []
+        chunk, blocks, entries = 2**13, 0, []
         for tensors in zip(values, grads, first, second, steps, strict=True):
             entries.append([*map(address, tensors), tensors[0].numel(), blocks])
             blocks += _ceil(tensors[0].numel(), chunk)
@@ -176,7 +164,7 @@ class Launches:
         skipped = skip.float()
         torch._foreach_add_(steps, [1 - skipped] * len(steps))
         options = map(float, (lr, 1 - beta1, 1 - beta2, 1 - lr * weight_decay, eps))
-        grid = Grid(self.machine(skip.device), blocks, TUNE["adt"])
+        grid = Grid(self.machine(skip.device), blocks, threads=256)
         grid.run("adamw.cu", "adamw", (vector, chunk), table, len(entries), *options, divisor, skipped)
 
 

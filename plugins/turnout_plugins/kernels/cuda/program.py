@@ -33,8 +33,6 @@ class Program(NamedTuple):
     constants: tuple[int, ...]
     """The function's template arguments after the first, which is `threads`."""
     kinds: tuple[Kind, ...]
-    shared: int
-    """Bytes of dynamic shared memory."""
 
     @property
     def entry(self) -> str:
