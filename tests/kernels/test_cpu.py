@@ -168,3 +168,9 @@ def test_every_differentiable_op_passes_pytorchs_own_checks():
         torch.library.opcheck(
             op, arguments, test_utils=("test_schema", "test_autograd_registration", "test_faketensor")
         )
+
+
+def test_a_product_ignores_the_strides_of_axes_of_one_element():
+    left, right = torch.tensor(3.0).expand(1, 1), torch.arange(10.0).as_strided((1, 5), (0, 2))
+    assert torch.equal(linear.product(left, right, torch.float32), left @ right)
+    assert torch.equal(linear.product(right, right.T, torch.float32), right @ right.T)

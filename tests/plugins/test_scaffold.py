@@ -19,7 +19,7 @@ def test_new_packages_install_pass_their_tests_and_train_together(tmp_path, reci
     tests = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", *packages],
         cwd=tmp_path,
-        env=os.environ | site,
+        env=os.environ | site | {"PYTEST_ADDOPTS": ""},
         capture_output=True,
         text=True,
     )

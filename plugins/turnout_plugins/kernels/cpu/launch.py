@@ -105,7 +105,8 @@ def _register_rope(library: Library) -> None:
 
 
 def _matrix(x: Tensor) -> tuple[int, int, int]:
-    strides = x.stride()
+    # The stride of an axis of one element means nothing, and `contiguous` leaves it as it finds it.
+    strides = [1 if size == 1 else stride for size, stride in zip(x.shape, x.stride(), strict=True)]
     if 1 not in strides and x.numel():
         raise ValueError("the CPU's product takes matrices whose rows or columns are dense")
     return address(x), *strides  # type: ignore[return-value]
