@@ -39,9 +39,8 @@ def _open(library: Path) -> ctypes.CDLL:
     try:
         return ctypes.CDLL(str(library))
     except OSError:
-        library.unlink(
-            missing_ok=True
-        )  # It may be damaged, or another machine's compiler made it. Build anew next time.
+        # It may be damaged, or another machine's compiler made it. Build anew next time.
+        library.unlink(missing_ok=True)
         raise
 
 
