@@ -58,6 +58,8 @@ def checks():
     yield "Tests", [*PYTEST, *workers, *TESTS, "-k", "gpu or cuda"]
     for tool in ("memcheck", "racecheck") if shutil.which("compute-sanitizer") else ():
         sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--kernel-name", "kns=turnout_"]
+        # cuda-bindings probes for driver functions that may be absent, which memcheck would count as errors.
+        sanitizer += ["--report-api-errors", "no"] if tool == "memcheck" else []
         tests = "tests/gpu/test_kernels.py::test_kernels_match_float64"
         yield f"compute-sanitizer, {tool}", ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", *sanitizer, *PYTEST, tests]
 

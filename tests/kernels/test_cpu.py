@@ -42,7 +42,7 @@ def test_a_kernel_agrees_with_float64_on_random_shapes_and_strides(case, flags, 
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("count", [1, 3, 8])
 def test_the_work_divides_among_any_number_of_threads(case, count):
-    with threads(count):
+    with threads(count), kernels_built_with(INSTRUCTION_SETS[instruction_set()]):
         for seed in range(100 * count, 100 * count + 4):
             run_case(case, seed)
 

@@ -31,6 +31,11 @@ class Linear(nn.Linear):
         super().__init__(inputs, outputs, bias=bias)
         self.initial = {"weight": Normal(std=std), "bias": Normal()}
 
+    def reset_parameters(self) -> None:
+        # Drawing on the meta device does nothing, except that newer versions of PyTorch import sympy for it.
+        if not self.weight.is_meta:
+            super().reset_parameters()
+
 
 class Norm(nn.Module):
     """LayerNorm or RMSNorm, as the shape says, with fp32 statistics for any input and parameter dtype."""
