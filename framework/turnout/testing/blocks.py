@@ -14,26 +14,24 @@ from turnout.model.attention import TorchAttention
 from turnout.model.batch import Context, Mask
 from turnout.model.shape import ModelShape
 from turnout.testing.fixtures import (
-    LLAMA,
+    SHAPES,
+    TOLERANCE,
     Violation,
     expect,
     local_model,
     random_batch,
     reference,
     relative_error,
-    small_shape,
 )
 from turnout.testing.meshes import compare_on_ranks
 
-_SHAPES = (small_shape(dropout=0.1), small_shape(dropout=0.1, n_kv_heads=2, **LLAMA))
-_TOLERANCE = 1e-5
 _BF16 = torch.bfloat16
 
 
 def runs_under_every_policy(builder: BlockBuilder) -> None:
     """It keeps its input's shape and dtype, and gives finite gradients, under each precision policy."""
     for precision in (Precision(), Precision(_BF16), Precision(_BF16, _BF16), Precision(*[_BF16] * 5)):
-        for shape in _SHAPES:
+        for shape in SHAPES:
             model = local_model(shape, builder, precision=precision).model
             x = _stream(shape).to(precision.residual).requires_grad_()
             try:
@@ -84,7 +82,7 @@ def depends_only_on_its_arguments(builder: BlockBuilder) -> None:
         assert context.keys is not None
         last = replace(context, positions=context.positions[-1:], keys=context.keys[-1:])
         expect(
-            relative_error(block(x[-1:], replace(last, stream_positions=last.positions)), whole[-1:]) < _TOLERANCE,
+            relative_error(block(x[-1:], replace(last, stream_positions=last.positions)), whole[-1:]) < TOLERANCE,
             "A sample's output depends on the other samples, so train.micro_batch would change the run.",
         )
 
@@ -93,7 +91,7 @@ def keeps_the_layout_that_it_claims(builder: BlockBuilder) -> None:
     """If it claims the standard layout, it has the standard block's parameters and results."""
     if builder.layout != STANDARD_LAYOUT:
         return
-    for shape in _SHAPES:
+    for shape in SHAPES:
         ours, standard = local_model(shape, builder).model, local_model(shape).model
         found, wanted = ({name: p.shape for name, p in model.named_parameters()} for model in (ours, standard))
         different = sorted({name for name, _ in found.items() ^ wanted.items()})
@@ -107,7 +105,7 @@ def keeps_the_layout_that_it_claims(builder: BlockBuilder) -> None:
         context, x = ours.context(random_batch(shape)), _stream(shape)
         error = relative_error(ours.blocks["0"](x, context), standard.blocks["0"](x, context))
         expect(
-            error < _TOLERANCE,
+            error < TOLERANCE,
             f"It claims the standard layout, but with the same weights its output differs by {error:.1e}, "
             "so an export would be another model. Leave `layout` unset.",
         )
@@ -115,8 +113,8 @@ def keeps_the_layout_that_it_claims(builder: BlockBuilder) -> None:
 
 def splits_as_it_says(builder: BlockBuilder) -> None:
     """If it states a split, two tensor-parallel ranks give one process's gradients."""
-    if builder.split(_SHAPES[0]) is not None:
-        compare_on_ranks(reference("mesh.tp=2").mesh.options, builder, _SHAPES, ranks=2)
+    if builder.split(SHAPES[0]) is not None:
+        compare_on_ranks(reference("mesh.tp=2").mesh.options, builder, SHAPES, ranks=2)
 
 
 class _OwnValue(TorchAttention):
@@ -131,7 +129,7 @@ def _cases(
 ) -> Iterator[tuple[nn.Module, Tensor, Context]]:
     """A block in fp32 for each family of model, with an input and a context."""
     builder = builder.resolve(find_device("cpu"), Precision())
-    for shape in _SHAPES:
+    for shape in SHAPES:
         block = _scramble(builder.build(shape, 0, Attention(backend or builder.attention_backend(), 0)))
         batch = random_batch(shape)
         yield block, _stream(shape), Context(batch.positions, batch.positions, Mask(), torch.float32, batch.keys)
@@ -153,7 +151,7 @@ def _unmoved(block: nn.Module, x: Tensor, context: Context, *, changed: slice, k
     """Whether changing some tokens leaves the outputs of others as they were."""
     other = x.clone()
     other[:, changed] = x[:, changed].flip(-1) + 1
-    return relative_error(block(other, context)[:, kept], block(x, context)[:, kept]) < _TOLERANCE
+    return relative_error(block(other, context)[:, kept], block(x, context)[:, kept]) < TOLERANCE
 
 
 CHECKS = (

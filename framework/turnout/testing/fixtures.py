@@ -81,3 +81,9 @@ def relative_error(actual: Tensor, expected: Tensor, floor: float = 1e-6) -> flo
     """The relative L2 error, with a floor on the norm for tensors whose true value is zero."""
     actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
     return float((actual - expected).norm() / expected.norm().clamp(min=floor))
+
+
+SHAPES = (small_shape(dropout=0.1), small_shape(dropout=0.1, n_kv_heads=2, **LLAMA))
+"""One of each family of model."""
+TOLERANCE = 1e-5
+"""The relative error within which two fp32 results agree."""

@@ -19,21 +19,19 @@ from turnout.model.initial import distributions, initialize, model_on_meta
 from turnout.model.shape import ModelShape
 from turnout.plugins.registry import IMPORTED_FILES, import_file
 from turnout.testing.fixtures import (
-    LLAMA,
+    SHAPES,
+    TOLERANCE,
     Violation,
     expect,
     local_model,
     random_batch,
     reference,
     relative_error,
-    small_shape,
 )
 from turnout.testing.ranks import run_ranks
 from turnout.training.collective import sum_over_ranks
 
-_SHAPES = (small_shape(dropout=0.1), small_shape(dropout=0.1, n_kv_heads=2, **LLAMA))
 _SAMPLES = 24
-_TOLERANCE = 1e-5
 
 
 def gives_the_run_of_one_process(builder: MeshBuilder) -> None:
@@ -41,11 +39,11 @@ def gives_the_run_of_one_process(builder: MeshBuilder) -> None:
     block, refusals = reference().block.options, []
     for ranks in (2, 3, 4, 6, 8):
         try:
-            builder.layout(World(1, ranks), _SHAPES[1], block.split(_SHAPES[1]))
+            builder.layout(World(1, ranks), SHAPES[1], block.split(SHAPES[1]))
         except UserError as error:
             refusals.append(error)
         else:
-            compare_on_ranks(builder, block, _SHAPES, ranks)
+            compare_on_ranks(builder, block, SHAPES, ranks)
             return
     raise Violation(f"It refuses every world of 2 to 8 ranks. For 2 it says: {refusals[0]}")
 
@@ -90,7 +88,7 @@ def _compare(builder: MeshBuilder, block: BlockBuilder, *, shape: ModelShape) ->
         _check_gradient(weight, grad, expected[weight.name])
     for found in (loss, evaluated):
         expect(
-            relative_error(found, expected_loss) < _TOLERANCE,
+            relative_error(found, expected_loss) < TOLERANCE,
             f"The ranks' loss shares add up to {found:.4f}, where one process has {expected_loss:.4f}.",
         )
 
@@ -111,7 +109,7 @@ def _check_owners(boxes: Sequence[Weight], wholes: Sequence[Weight]) -> None:
 def _check_gradient(weight: Weight, grad: Tensor, whole: Tensor) -> None:
     error = relative_error(grad, weight.part(whole), floor=max(float(whole.norm()), 1e-6))
     expect(
-        error < _TOLERANCE,
+        error < TOLERANCE,
         f"The gradient of {weight.name} is {error:.1e} away from one process's. The mesh must reduce gradients, "
         "as a sum over every rank that saw other tokens, and not as a mean.",
     )
