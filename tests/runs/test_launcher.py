@@ -66,6 +66,40 @@ def test_one_ranks_error_is_the_one_reported_and_no_process_is_left(recipe):
     assert [psutil.pid_exists(pid) for pid in pids] == [False, False]
 
 
+KEEPS_A_GLOO_THREAD_IN_PYTHON = """
+import atexit, os, time, turnout, torch.distributed as dist
+from turnout_plugins.schedules import Constant
+
+groups = []
+
+def linger(future):
+    while True:
+        time.sleep(0.001)
+
+class Lingering(Constant):
+    def factor(self, step, steps):
+        if not groups:
+            groups.append(dist.new_group())
+            if dist.get_rank() == 0:
+                dist.barrier(groups[0], async_op=True).get_future().then(linger)
+            dist.barrier()
+            if dist.get_rank() == 1:
+                dist.barrier(groups[0])
+            atexit.register(os.write, 1, b"cleaned up;")
+        return 1.0
+
+@turnout.hookimpl
+def turnout_schedule():
+    yield turnout.Component("lingering", "", Lingering)
+"""
+
+
+def test_a_finished_rank_exits_cleanly_while_a_gloo_thread_wants_the_interpreter(recipe):
+    recipe.with_name("lingering.py").write_text(KEEPS_A_GLOO_THREAD_IN_PYTHON)
+    result = turnout("train", recipe, "plugins=lingering.py", "schedule=lingering", "--nproc", 2, cwd=recipe.parent)
+    assert (result.stdout.count("cleaned up;"), result.stderr) == (2, "")
+
+
 def test_a_mistake_is_reported_once_for_all_ranks(recipe):
     result = turnout("train", recipe, "train.global_batch=7", "--nproc", 2, status=2)
     assert (result.stderr.count("Error"), "Traceback" in result.stderr) == (1, False)

@@ -1,10 +1,12 @@
 """The command line. Each command is a function in a module of its own, which imports torch only when it runs."""
 
+import atexit
 import os
 import sys
 import traceback
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import Annotated, Any, NoReturn
 
@@ -36,8 +38,7 @@ def application() -> typer.Typer:
 
     app = typer.Typer(callback=_options, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     for name in COMMANDS:
-        with suppress(ModuleNotFoundError):
-            app.command(name)(getattr(import_module(f"turnout.cli.{name}"), name))
+        app.command(name)(getattr(import_module(f"turnout.cli.{name}"), name))
     app.add_typer(plugins, name="plugins")
     return app
 
@@ -47,7 +48,8 @@ def main() -> None:
     end_with_launcher()
     warnings.formatwarning = _plain_warning
     try:
-        application()(prog_name="turnout")
+        with _no_teardown_in_a_rank():
+            application()(prog_name="turnout")
     except UserError as error:
         _fail(str(error), 2)
     except RunError as error:
@@ -56,15 +58,37 @@ def main() -> None:
         _fail(traceback.format_exc().rstrip(), 1)
 
 
+@contextmanager
+def _no_teardown_in_a_rank() -> Iterator[None]:
+    """End a rank once its threads and exit handlers are done, and before the interpreter is taken apart.
+
+    Device meshes keep gloo's workers alive after `destroy_process_group`. One that lets go of its last tensor late
+    asks a dying interpreter for its lock, and that aborts the process.
+    """
+    status = 1
+    if "RANK" in os.environ:
+        atexit.register(lambda: _exit_now(status))  # The first handler to be registered is the last to run.
+    try:
+        yield
+    except SystemExit as ending:  # Typer ends every command with this.
+        status = ending.code if isinstance(ending.code, int) else int(ending.code is not None)
+        raise
+
+
 def _fail(message: str, status: int) -> NoReturn:
     if not hand_back_failure(message, status):
         rank = f" on rank {os.environ['RANK']}" if "RANK" in os.environ else ""
         print(printable(f"Error{rank}: {message}"), file=sys.stderr)
     if "RANK" in os.environ:
         # Tearing down a process group can wait for ever on ranks that are inside a collective.
-        sys.stdout.flush()
-        os._exit(status)
+        _exit_now(status)
     sys.exit(status)
+
+
+def _exit_now(status: int) -> NoReturn:
+    with suppress(BrokenPipeError):
+        sys.stdout.flush()
+    os._exit(status)
 
 
 def _plain_warning(message: Warning | str, *_: Any, **__: Any) -> str:
