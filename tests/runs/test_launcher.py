@@ -70,7 +70,7 @@ KEEPS_A_GLOO_THREAD_IN_PYTHON = """
 import atexit, os, time, turnout, torch.distributed as dist
 from turnout_plugins.schedules import Constant
 
-groups = []
+groups, never_closed = [], open(f"rank-{os.environ['RANK']}.txt", "w")
 
 def linger(future):
     while True:
@@ -85,7 +85,7 @@ class Lingering(Constant):
             dist.barrier()
             if dist.get_rank() == 1:
                 dist.barrier(groups[0])
-            atexit.register(os.write, 1, b"cleaned up;")
+            atexit.register(never_closed.write, "cleaned up")
         return 1.0
 
 @turnout.hookimpl
@@ -97,7 +97,8 @@ def turnout_schedule():
 def test_a_finished_rank_exits_cleanly_while_a_gloo_thread_wants_the_interpreter(recipe):
     recipe.with_name("lingering.py").write_text(KEEPS_A_GLOO_THREAD_IN_PYTHON)
     result = turnout("train", recipe, "plugins=lingering.py", "schedule=lingering", "--nproc", 2, cwd=recipe.parent)
-    assert (result.stdout.count("cleaned up;"), result.stderr) == (2, "")
+    assert result.stderr == ""
+    assert [path.read_text() for path in recipe.parent.glob("rank-*.txt")] == ["cleaned up"] * 2
 
 
 def test_a_mistake_is_reported_once_for_all_ranks(recipe):

@@ -1,6 +1,8 @@
 """The command line. Each command is a function in a module of its own, which imports torch only when it runs."""
 
 import atexit
+import gc
+import io
 import os
 import sys
 import traceback
@@ -86,8 +88,11 @@ def _fail(message: str, status: int) -> NoReturn:
 
 
 def _exit_now(status: int) -> NoReturn:
-    with suppress(BrokenPipeError):
-        sys.stdout.flush()
+    """Exit with no teardown. That would have flushed standard output, and any file that a plugin left open."""
+    for file in gc.get_objects():
+        if type(file) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with suppress(OSError, ValueError):
+                file.flush()
     os._exit(status)
 
 
