@@ -3,7 +3,7 @@
 This module imports torch, so a plugin's hooks should need only `turnout.hookimpl` and `turnout.Component`.
 """
 
-from turnout.arithmetic import divisors
+from turnout.arithmetic import divisors, portion
 from turnout.contracts.attention import Attention, AttentionBackend, unpack
 from turnout.contracts.block import STANDARD_LAYOUT, BlockBuilder, Recorder, Split
 from turnout.contracts.logger import Logger, LoggerBuilder, RunInfo
@@ -125,6 +125,7 @@ __all__ = [
     "load_tokenizer",
     "named_key",
     "open_prepared",
+    "portion",
     "progress",
     "reading",
     "refuse_mixed_splits",

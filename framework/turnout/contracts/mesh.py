@@ -5,10 +5,12 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import TYPE_CHECKING, cast
 
 from torch import Tensor
 
+from turnout.arithmetic import portion
 from turnout.contracts.attention import AttentionBackend
 from turnout.contracts.block import Split
 from turnout.contracts.mixin import Mixin
@@ -44,6 +46,16 @@ class Layout:
     """Whether all of a rank's layers stay gathered through a step, with whole gradients, or only those in use."""
     gathers_at_once: bool = False
     """Whether they are gathered, and their gradients reduced, all together rather than layer by layer."""
+
+    def layers(self, n_layers: int, place: int) -> list[range]:
+        """The layers of each stage on the rank at this place in the pipeline. Longer stages come first."""
+        total = self.stages * self.stages_per_rank
+        return [portion(n_layers, total, stage) for stage in range(place, total, self.stages)]
+
+    def passes(self, least: int) -> int:
+        """The micro-batches of a step: one for each stage at least, and in equal rounds where stages interleave."""
+        counts = count(max(least, self.stages))
+        return next(n for n in counts if self.stages_per_rank == 1 or n % (n // self.stages) == 0)
 
 
 @dataclass(frozen=True, eq=False)

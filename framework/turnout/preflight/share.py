@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import accumulate, count, pairwise
 from typing import Self
 
 import torch
@@ -47,7 +46,7 @@ class Share:
         axes = {f"blocks.{n}.{name}": axis for n in model.blocks for name, axis in split.axes.items()} if split else {}
         axes |= dict.fromkeys((names[model.tokens.weight], names[model.projection]), 0)
         whole = {name: tuple(parameter.shape) for parameter, name in names.items()}
-        passes = _passes(plan)
+        passes = layout.passes(math.ceil(plan.rank_batch / plan.micro_batch))
         return cls(
             layout,
             whole,
@@ -81,12 +80,7 @@ class Share:
         return sum(math.prod(self.shapes[name]) for name in names)
 
     def layers(self, place: int) -> list[range]:
-        """The layers of each stage on the rank at this place in the pipeline. Longer stages come first."""
-        layout = self.layout
-        stages = layout.stages * layout.stages_per_rank if layout.stages > 1 else 1
-        each, longer = divmod(len(self.blocks), stages)
-        bounds = [0, *accumulate(each + (stage < longer) for stage in range(stages))]
-        return [range(*pair) for pair in pairwise(bounds)][place :: layout.stages]
+        return self.layout.layers(len(self.blocks), place)
 
     def ends(self, place: int) -> list[str]:
         """The parameters outside the blocks that the rank at this place in the pipeline holds."""
@@ -97,12 +91,6 @@ class Share:
         """All of that rank's parameters."""
         in_blocks = (name for stage in self.layers(place) for layer in stage for name in self.blocks[layer])
         return list(dict.fromkeys([*self.ends(place), *in_blocks]))
-
-
-def _passes(plan: Plan) -> int:
-    """A pipeline needs a micro-batch for each of its ranks, and an interleaved one equal rounds of them."""
-    stages, fewest = plan.layout.stages, math.ceil(plan.rank_batch / plan.micro_batch)
-    return next(n for n in count(max(fewest, stages)) if plan.layout.stages_per_rank == 1 or n % (n // stages) == 0)
 
 
 def _cut(shape: Shape, axis: int | None, parts: int) -> Shape:

@@ -64,9 +64,3 @@ def _layouts(ranks: int) -> Iterator[Axes]:
             for tp in divisors(ranks // (pp * cp)):
                 data = ranks // (pp * cp * tp)
                 yield from (Axes(pp, replicas, data // replicas, cp, tp) for replicas in divisors(data))
-
-
-def portion(total: int, parts: int, index: int) -> range:
-    """One of `parts` consecutive pieces of `range(total)` that differ by at most one, the longer ones first."""
-    size, longer = divmod(total, parts)
-    return range(index * size + min(index, longer), (index + 1) * size + min(index + 1, longer))

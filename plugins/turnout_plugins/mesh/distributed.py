@@ -21,7 +21,7 @@ from turnout.api import (
     Split,
     UserError,
 )
-from turnout_plugins.mesh.axes import Axes, portion
+from turnout_plugins.mesh.axes import Axes
 from turnout_plugins.mesh.context import ContextParallelAttention
 from turnout_plugins.mesh.direct import transfer
 from turnout_plugins.mesh.exchange import AllGather, Ring
@@ -63,11 +63,6 @@ class DistributedMesh(Mesh):
         _check_parameters(model)
         return DistributedModel(self, self._features or WholeFeatures(model))
 
-    def own_layers(self, n_layers: int) -> list[range]:
-        """The layers of each of this rank's stages. The last stage, which also has the loss, is never the longer."""
-        pp, stages = self.axes.pp, self.axes.pp * self.layout.stages_per_rank
-        return [portion(n_layers, stages, stage) for stage in range(self.meshes["pp"].get_local_rank(), stages, pp)]
-
 
 def _check_parameters(model: GPT) -> None:
     """Refuse what FSDP cannot shard, on all ranks alike."""
@@ -92,7 +87,7 @@ class DistributedModel(ShardedModel):
         whole = dict(model.named_parameters())
         self._stages = [
             Stage(Layers(features, layers), meshes.for_fsdp(), mesh.device, mesh.layout)
-            for layers in mesh.own_layers(model.shape.n_layers)
+            for layers in mesh.layout.layers(model.shape.n_layers, meshes["pp"].get_local_rank())
         ]
         held = {name: parameter for name, parameter in model.named_parameters() if not parameter.is_meta}
         self._parameters = list(held.values())
@@ -102,7 +97,7 @@ class DistributedModel(ShardedModel):
 
         self._schedule: Callable[[Pass], None] = partial(run_in_turn, self._stages[0])
         if axes.pp > 1:
-            self._schedule = Pipeline(self._stages, meshes["pp"].get_group(), mesh.device, axes.tp)
+            self._schedule = Pipeline(self._stages, meshes["pp"].get_group(), mesh.device, mesh.layout)
 
     def forward_backward(self, batches: Sequence[Batch], objective: Objective) -> tuple[Tensor, list[Tensor]]:
         loss, grads = self._run(batches, objective), []

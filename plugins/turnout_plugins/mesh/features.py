@@ -9,8 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 
-from turnout.api import GPT, Batch, Context, Split, UserError
-from turnout_plugins.mesh.axes import portion
+from turnout.api import GPT, Batch, Context, Split, UserError, portion
 from turnout_plugins.mesh.weights import Cut
 
 _SEQUENCE = 1

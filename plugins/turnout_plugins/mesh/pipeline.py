@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import count
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
 
+from turnout.api import Layout
 from turnout_plugins.mesh.stage import Pass, Stage
 from turnout_plugins.mesh.tokens import equal_batches
 
@@ -24,8 +24,8 @@ class _Shape(NamedTuple):
 class Pipeline:
     """Stage `n` is on rank `n % size`. One stage on each rank gives 1F1B, and more give interleaved 1F1B."""
 
-    def __init__(self, stages: Sequence[Stage], group: dist.ProcessGroup, device: torch.device, tp: int) -> None:
-        self._stages, self._group, self._device, self._tp = stages, group, device, tp
+    def __init__(self, stages: Sequence[Stage], group: dist.ProcessGroup, device: torch.device, layout: Layout) -> None:
+        self._stages, self._group, self._device, self._layout = stages, group, device, layout
         self._schedules: dict[bool, tuple[_Shape, Schedule1F1B | ScheduleInterleaved1F1B]] = {}
         """The latest for training, and the latest for evaluation."""
         # NCCL wants every rank of a group in its first operation, and a schedule's first is between two.
@@ -33,9 +33,9 @@ class Pipeline:
 
     def __call__(self, work: Pass) -> None:
         training = work.objective is not None
-        batches = equal_batches(work.batches, self._micro_batches(len(work.batches)))
+        batches = equal_batches(work.batches, self._layout.passes(len(work.batches)))
         samples, length = batches[0].tokens.shape
-        shape = _Shape(len(batches), samples, length // self._tp)
+        shape = _Shape(len(batches), samples, length // self._layout.feature_shards)
         if training not in self._schedules or self._schedules[training][0] != shape:
             self._schedules[training] = shape, self._schedule(shape)
         schedule, index = self._schedules[training][1], torch.arange(len(batches))
@@ -46,11 +46,6 @@ class Pipeline:
         except RuntimeError as error:
             # A stage wraps what its module raises in an error that lists the arguments and leaves out the cause.
             raise error.__cause__ or error from None
-
-    def _micro_batches(self, least: int) -> int:
-        """The schedules need a micro-batch for each rank, and the interleaved one needs equal rounds of them."""
-        size = self._group.size()
-        return next(n for n in count(max(least, size)) if len(self._stages) == 1 or n % (n // size) == 0)
 
     def _schedule(self, shape: _Shape) -> Schedule1F1B | ScheduleInterleaved1F1B:
         model, size = self._stages[0].layers.features.model, self._group.size()

@@ -10,8 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from turnout.api import Weight
-from turnout_plugins.mesh.axes import portion
+from turnout.api import Weight, portion
 
 
 class Spread(ABC):
