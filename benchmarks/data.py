@@ -24,9 +24,9 @@ import torch
 
 from tests.support.commands import TURNOUT
 from tests.support.data import batches_of, data_recipe, opened, write_llmc, write_mds
+from turnout import prepare
 from turnout.api import Sampling, World, load_tokenizer
 from turnout.data.corpus import open_data
-from turnout.data.preparation import prepare
 from turnout_plugins.partitioners.builders import Reserved
 
 LENGTH, BATCH, VOCABULARY = 2048, 32, 50_257
@@ -129,14 +129,14 @@ def load(folder, options):
 
 
 def documents(options, megabytes):
-    """The given text files, or else the Python sources of this environment, in documents of 4,000 characters."""
+    """The given text files, or else the Python sources of this environment, cut into documents."""
     files = options.text or sorted(Path(sysconfig.get_path("purelib")).rglob("*.py"))
     np.random.default_rng(0).shuffle(files)
     size = 0
     for file in itertools.cycle(files):
         text = file.read_text("utf-8", errors="ignore")
-        for start in range(0, len(text), 4000):
-            yield (document := text[start : start + 4000])
+        for start in range(0, len(text), options.characters):
+            yield (document := text[start : start + options.characters])
             if (size := size + len(document.encode())) >= megabytes * 1e6:
                 return
 
@@ -200,6 +200,7 @@ def main():
     parser.add_argument("--megabytes", type=float, default=20, help="how much text `prepare` times")
     parser.add_argument("--rounds", type=int, default=3, help="how often it does so, in turn")
     parser.add_argument("--sizes", type=int, nargs="+", default=[100, 1000], help="megabytes of text for `memory`")
+    parser.add_argument("--characters", type=int, default=4000, help="the length of a document")
     options = parser.parse_args()
     for part in options.parts:
         with tempfile.TemporaryDirectory() as folder:

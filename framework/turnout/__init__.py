@@ -4,6 +4,7 @@ Importing this package does not import torch. What a plugin's components need is
 """
 
 from turnout.comparison import compare, compare_runs
+from turnout.data import prepare
 from turnout.errors import RunError, UserError
 from turnout.inference.commands import Evaluation, evaluate, export, generate, load_model
 from turnout.plugins.hooks import Component, hookimpl
@@ -26,6 +27,7 @@ __all__ = [
     "generate",
     "hookimpl",
     "load_model",
+    "prepare",
     "train",
     "tune_process",
 ]

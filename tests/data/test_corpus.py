@@ -15,10 +15,9 @@ from tests.support.data import (
     write_npy,
     write_tokenizer,
 )
-from turnout import UserError
+from turnout import UserError, prepare
 from turnout.data import corpus
 from turnout.data.corpus import open_data, open_validation
-from turnout.data.preparation import prepare
 from turnout.data.tokenizer import load_tokenizer
 from turnout.recipe.recipe import load_recipe
 

@@ -1,8 +1,10 @@
 import json
 import os
+import random
 import shutil
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from itertools import accumulate
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -10,9 +12,8 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from tests.support.data import all_tokens, opened, prose, write_jsonl, write_tokenizer
-from turnout import UserError
-from turnout.data import cache
-from turnout.data.preparation import prepare
+from turnout import UserError, prepare
+from turnout.data import cache, documents, encoding
 from turnout.data.prepared import open_prepared
 
 TEXTS = [prose(20, seed) for seed in range(5)]
@@ -36,6 +37,28 @@ def test_each_document_is_followed_by_the_tokenizers_end(tmp_path, corpus):
     (tmp_path / "mine.json").unlink()
     assert all_tokens(tmp_path / "out") == [token for text in TEXTS for token in [*theirs.encode(text).ids, 1]]
     assert opened(tmp_path / "out").vocab_size == theirs.get_vocab_size()
+
+
+@pytest.mark.parametrize("marked", [False, True])
+@pytest.mark.parametrize("seed", range(8))
+def test_batches_change_no_token_and_no_document_end(tmp_path, monkeypatch, seed, marked):
+    chance = random.Random(seed)
+    monkeypatch.setattr(encoding, "PIECE_CHARACTERS", 200)
+    monkeypatch.setattr(encoding, "_BATCH_CHARACTERS", chance.choice([1, 150, 1000, 10**6]))
+    monkeypatch.setattr(documents, "FRAGMENT_CHARACTERS", 300)
+    texts = [prose(chance.choice([1, 9, 300]), n) if chance.random() < 0.6 else "" for n in range(24)]
+    for number, text in enumerate(texts[:8]):
+        (tmp_path / f"in-{number}.txt").write_text(text, encoding="utf-8")
+    write_jsonl(tmp_path / "in-8.jsonl", texts[8:])
+    expected = [list(text.encode()) for text in texts if text]
+    if marked:
+        theirs = write_tokenizer(tmp_path / "mine.json")
+        expected = [[*theirs.encode(text).ids, theirs.token_to_id("<|endoftext|>")] for text in texts if text]
+
+    made = prepare(tmp_path / "in-*", tmp_path / "out", tokenizer=str(tmp_path / "mine.json") if marked else "bytes")
+    assert all_tokens(tmp_path / "out") == [token for ids in expected for token in ids]
+    assert open_prepared(tmp_path / "out").document_ends.tolist() == list(accumulate(map(len, expected)))
+    assert (made.documents, made.empty_documents) == (len(expected), texts.count(""))
 
 
 def test_under_bytes_document_ends_are_beside_the_tokens(tmp_path):

@@ -85,10 +85,10 @@ def test_what_is_not_a_tokenizer_is_refused(tmp_path):
 @pytest.mark.parametrize("separator", [" ", "\n", ","])
 def test_a_long_document_gives_the_tokens_that_it_would_give_whole(tmp_path, monkeypatch, family, separator):
     monkeypatch.setattr(encoding, "PIECE_CHARACTERS", 200)
-    monkeypatch.setattr(encoding, "_BATCH_CHARACTERS", 2000)
+    monkeypatch.setattr(encoding, "_BATCH_CHARACTERS", 1)
     theirs, text = write_tokenizer(tmp_path / "tokenizer.json", family), prose(3000, seed=1).replace(" ", separator)
     fragments = [*((text[start : start + 700], False) for start in range(0, len(text), 700)), ("", True)]
     runs = list(encoding.encode_documents(fragments, load_tokenizer(tmp_path)))
     assert [token for ids, _ in runs for token in ids.tolist()] == theirs.encode(text).ids
     assert len(runs) > 40
-    assert [last for _, last in runs] == [False] * (len(runs) - 1) + [True]
+    assert [ends.tolist() for _, ends in runs] == [[]] * (len(runs) - 1) + [[len(runs[-1][0])]]

@@ -11,9 +11,8 @@ import pytest
 import zstandard
 
 from tests.support.data import batches_of, data_recipe, prose, write_jsonl, write_llmc, write_mds, write_npy
-from turnout import UserError
+from turnout import UserError, prepare
 from turnout.data.corpus import open_data
-from turnout.data.preparation import prepare
 
 IDS = np.arange(60) % 50
 TEXTS = [prose(5, seed) for seed in range(6)]

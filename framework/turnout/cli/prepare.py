@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+import turnout
 from turnout.terminal import printable
 
 
@@ -26,10 +27,8 @@ def prepare(
     encoding: Annotated[str, typer.Option(help="The encoding of text and JSON Lines files.")] = "utf-8",
 ) -> None:
     """Tokenize a corpus once, into a folder that data.train can name."""
-    from turnout.data.preparation import prepare as run
-
     started = time.perf_counter()
-    manifest = run(inputs, out, tokenizer=tokenizer, field=field, encoding=encoding)
+    manifest = turnout.prepare(inputs, out, tokenizer=tokenizer, field=field, encoding=encoding)
     print(
         printable(
             f"{out}: {manifest.tokens:,} tokens in {manifest.documents:,} document(s) from {manifest.files:,} file(s), "

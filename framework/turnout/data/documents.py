@@ -7,6 +7,7 @@ import json
 import lzma
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -97,12 +98,13 @@ def _plain(path: Path, file: IO[str], form: TextFormat) -> Iterator[Fragment]:
 
 
 def _json_lines(path: Path, file: IO[str], form: TextFormat) -> Iterator[Fragment]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS), ""), 1):
+    name = str(path)
+    for number, line in enumerate(iter(partial(file.readline, MAX_LINE_CHARACTERS), ""), 1):
         if len(line) == MAX_LINE_CHARACTERS:
             raise UserError(f"{path}:{number}: a line may have {MAX_LINE_CHARACTERS:,} characters. Split the document.")
         # Files that were joined end to end have a byte-order mark at the start of each.
         if line := line.removeprefix("\ufeff").strip():
-            yield _text_of_line(line, f"{path}:{number}", form), True
+            yield _text_of_line(line, f"{name}:{number}", form), True
 
 
 def _text_of_line(line: str, place: str, form: TextFormat) -> str:

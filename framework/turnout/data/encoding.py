@@ -6,7 +6,9 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain, islice
-from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from turnout.contracts.source import Ids
 from turnout.data.documents import Fragment
@@ -22,42 +24,46 @@ _CUTS = [re.compile(pattern) for pattern in (r"(?<=\w) (?=\w)", r"(?<=\S)\s", r"
 """Where to try a cut, the safest first: between words, before white space, before punctuation, anywhere."""
 
 
-class _Piece(NamedTuple):
-    text: str
-    skip: int
-    """The leading tokens that repeat the end of the last piece. With them, this does not encode as a new text."""
-    last: bool
+_Piece = tuple[str, int, bool]
+"""Some text, how many of its leading tokens repeat the end of the last piece, and whether a document ends with it.
+
+With those tokens before it, the rest does not encode as the start of a new text.
+"""
+Run = tuple[Ids, NDArray[np.int64]]
+"""Some tokens, and the offsets among them at which documents end."""
 
 
-def encode_documents(fragments: Iterable[Fragment], tokenizer: Tokenizer) -> Iterator[tuple[Ids, bool]]:
-    """Runs of tokens, each with whether a document ends there."""
-    if tokenizer.context_free:
-        pieces: Iterable[_Piece] = (_Piece(text, 0, last) for text, last in fragments)
-    else:
-        pieces = _pieces(fragments, tokenizer)
+def encode_documents(fragments: Iterable[Fragment], tokenizer: Tokenizer) -> Iterator[Run]:
+    """The documents' tokens, a batch at a time. A document may go on in the next run."""
+    pieces = ((text, 0, last) for text, last in fragments) if tokenizer.context_free else _pieces(fragments, tokenizer)
     # With two batches under way, the cores have work while Python reads and writes.
     with ThreadPoolExecutor(2) as workers:
-        running: deque[Iterator[tuple[Ids, bool]]] = deque()
+        running: deque[Future[Run]] = deque()
         for batch in _batches(pieces):
-            running.append(_results(batch, workers.submit(tokenizer.encode_batch, [piece.text for piece in batch])))
+            running.append(workers.submit(_encode, batch, tokenizer))
             if len(running) > 2:
-                yield from running.popleft()
-        yield from chain.from_iterable(running)
+                yield running.popleft().result()
+        yield from map(Future.result, running)
 
 
-def _results(batch: list[_Piece], running: Future[Iterator[Ids]]) -> Iterator[tuple[Ids, bool]]:
-    for piece, ids in zip(batch, running.result(), strict=True):
-        yield ids[piece.skip :], piece.last
+def _encode(batch: list[_Piece], tokenizer: Tokenizer) -> Run:
+    texts, skips, lasts = zip(*batch, strict=True)
+    ids, lengths = tokenizer.encode_batch(texts)
+    if any(skips):
+        parts = np.split(ids, np.cumsum(lengths)[:-1])
+        ids = np.concatenate([part[skip:] for part, skip in zip(parts, skips, strict=True)])
+    return ids, np.subtract(lengths, skips).cumsum()[np.array(lasts)]
 
 
 def _batches(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
     batch, size = [], 0
     for piece in pieces:
         batch.append(piece)
-        if (size := size + len(piece.text) + _OVERHEAD) >= _BATCH_CHARACTERS:
+        if (size := size + len(piece[0]) + _OVERHEAD) >= _BATCH_CHARACTERS:
             yield batch
             batch, size = [], 0
-    yield batch
+    if batch:
+        yield batch
 
 
 def _pieces(fragments: Iterable[Fragment], tokenizer: Tokenizer) -> Iterator[_Piece]:
@@ -66,11 +72,11 @@ def _pieces(fragments: Iterable[Fragment], tokenizer: Tokenizer) -> Iterator[_Pi
         text, start = text + fragment, 0
         while len(text) - start > 2 * PIECE_CHARACTERS:
             cut, repeated = _find_cut(text, start + PIECE_CHARACTERS, tokenizer)
-            yield _Piece(text[start:cut], skip, False)
+            yield text[start:cut], skip, False
             start, skip = cut - (_CONTEXT if repeated else 0), repeated
         text = text[start:]
         if last:
-            yield _Piece(text, skip, True)
+            yield text, skip, True
             text, skip = "", 0
 
 

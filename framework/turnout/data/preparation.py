@@ -12,20 +12,12 @@ from turnout.data.cache import content_hash, hash_of, lock
 from turnout.data.documents import TextFormat, suffixes
 from turnout.data.files import list_files, reading, refuse_mixed_splits
 from turnout.data.prepared import MANIFEST, UNFINISHED, VERSION, Manifest, open_prepared, read_manifest, write_prepared
-from turnout.data.tokenizer import BYTES, Tokenizer, load_tokenizer
+from turnout.data.tokenizer import Tokenizer, load_tokenizer
 from turnout.errors import UserError
 from turnout.locations import cache_folder
 
 
-def prepare(
-    inputs: Sequence[str | Path],
-    out: str | Path,
-    *,
-    tokenizer: str = BYTES,
-    field: str = "text",
-    encoding: str = "utf-8",
-) -> Manifest:
-    """Tokenize files, folders and globs into `out`, unless it already holds them. Nothing is overwritten."""
+def prepare_text(inputs: Sequence[str | Path], out: str | Path, tokenizer: str, field: str, encoding: str) -> Manifest:
     try:
         form = TextFormat(field=field, encoding=encoding)
     except ValidationError as error:
@@ -52,6 +44,8 @@ def _input_files(inputs: Sequence[str | Path], out: Path) -> list[Path]:
         refuse_mixed_splits(path, found)
         files |= {real: file for file in found if (real := file.resolve()) not in files}
     own = out.resolve()
+    if not files:
+        raise UserError("There is nothing to prepare. Name a file, a folder or a glob.")
     if not (outside := [file for real, file in files.items() if real.parent != own]):
         raise UserError(f"{out} holds the input itself. Choose another folder to write.")
     return outside

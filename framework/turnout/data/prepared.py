@@ -13,9 +13,9 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
 
-from turnout.contracts.source import Ids, TokenStream
+from turnout.contracts.source import TokenStream
 from turnout.data.documents import TextFormat, read_documents
-from turnout.data.encoding import encode_documents
+from turnout.data.encoding import Run, encode_documents
 from turnout.data.files import reading, signature
 from turnout.data.progress import progress
 from turnout.data.streams import TokenFile
@@ -88,23 +88,20 @@ def write_prepared(
     return manifest
 
 
-def _write_tokens(folder: Path, runs: Iterable[tuple[Ids, bool]], tokenizer: Tokenizer) -> dict[str, Any]:
-    dtype = np.min_scalar_type(tokenizer.vocab_size - 1).newbyteorder("<")
-    marker = b"" if tokenizer.end_of_document is None else np.array(tokenizer.end_of_document, dtype).tobytes()
-    digest, size, document_start, documents, empty = hashlib.sha256(), 0, 0, 0, 0
-    with (folder / _TOKENS).open("wb", 2**20) as tokens, (folder / _ENDS).open("wb") as ends:
-        for ids, last in runs:
-            data = ids.astype(dtype, copy=False).tobytes()
-            if last and size + len(data) == document_start:
-                empty += 1
-                continue
-            data += marker if last else b""
-            digest.update(data)
-            size += tokens.write(data)
-            if last:
-                ends.write((size // dtype.itemsize).to_bytes(8, "little"))
-                document_start, documents = size, documents + 1
-    facts = {"tokens": size // dtype.itemsize, "documents": documents, "empty_documents": empty}
+def _write_tokens(folder: Path, runs: Iterable[Run], tokenizer: Tokenizer) -> dict[str, Any]:
+    dtype, marker = np.min_scalar_type(tokenizer.vocab_size - 1).newbyteorder("<"), tokenizer.end_of_document
+    digest, written, last_end, documents, empty = hashlib.sha256(), 0, 0, 0, 0
+    with (folder / _TOKENS).open("wb") as token_file, (folder / _ENDS).open("wb") as end_file:
+        for ids, all_ends in runs:
+            tokens, ends = ids.astype(dtype, copy=False), all_ends[np.diff(all_ends, prepend=last_end - written) > 0]
+            if marker is not None:
+                tokens, ends = np.insert(tokens, ends, marker), ends + np.arange(1, len(ends) + 1)
+            digest.update(tokens.data)
+            token_file.write(tokens.data)
+            end_file.write((written + ends).astype("<i8").data)
+            last_end = written + int(ends[-1]) if len(ends) else last_end
+            written, documents, empty = written + len(tokens), documents + len(ends), empty + len(all_ends) - len(ends)
+    facts = {"tokens": written, "documents": documents, "empty_documents": empty}
     return {"dtype": dtype.name, "sha256": digest.hexdigest(), **facts}
 
 

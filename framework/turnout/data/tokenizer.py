@@ -50,8 +50,8 @@ class Tokenizer(ABC):
         """The id of each token."""
 
     @abstractmethod
-    def encode_batch(self, texts: Sequence[str]) -> Iterator[NDArray[np.integer]]:
-        """Each text's ids, with no special tokens added. The work is done in the call, on all cores."""
+    def encode_batch(self, texts: Sequence[str]) -> tuple[NDArray[np.integer], list[int]]:
+        """The texts' ids end to end, with no special tokens added, and how many each has. It uses all cores."""
 
     @abstractmethod
     def decode(self, ids: Iterable[int]) -> str:
@@ -66,7 +66,7 @@ class Tokenizer(ABC):
         """(vocab_size,): the UTF-8 bytes of text that each id stands for, and 0 for special tokens."""
 
     def encode(self, text: str) -> list[int]:
-        ids: list[int] = next(self.encode_batch([text])).tolist()
+        ids: list[int] = self.encode_batch([text])[0].tolist()
         return ids
 
     @property
@@ -105,8 +105,9 @@ class ByteTokenizer(Tokenizer):
         hidden = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
         return {chr(256 + hidden.index(byte) if byte in hidden else byte): byte for byte in range(256)}
 
-    def encode_batch(self, texts: Sequence[str]) -> Iterator[NDArray[np.integer]]:
-        return (np.frombuffer(text.encode(), np.uint8) for text in texts)
+    def encode_batch(self, texts: Sequence[str]) -> tuple[NDArray[np.integer], list[int]]:
+        encoded = list(map(str.encode, texts))
+        return np.frombuffer(b"".join(encoded), np.uint8), list(map(len, encoded))
 
     def decode(self, ids: Iterable[int]) -> str:
         return "".join(self.decode_stream(ids))
@@ -148,13 +149,15 @@ class HuggingFaceTokenizer(Tokenizer):
     def vocabulary(self) -> dict[str, int]:
         return dict(self._backend.get_vocab(with_added_tokens=True))
 
-    def encode_batch(self, texts: Sequence[str]) -> Iterator[NDArray[np.integer]]:
+    def encode_batch(self, texts: Sequence[str]) -> tuple[NDArray[np.integer], list[int]]:
         try:
             encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         except Exception as error:
             raise UserError(f"The tokenizer {self.name} cannot encode this text: {error}.") from error
-        # `array` takes a list in half the time that NumPy does.
-        return (np.asarray(array("I", encoding.ids)) for encoding in encodings)
+        ids = array("I")  # It takes a list in half the time that NumPy does.
+        for encoding in encodings:
+            ids.fromlist(encoding.ids)
+        return np.asarray(ids), list(map(len, encodings))
 
     def decode(self, ids: Iterable[int]) -> str:
         return str(self._backend.decode(list(ids), skip_special_tokens=False))
