@@ -46,6 +46,15 @@ def test_repeats_the_loss_that_training_reported(run):
     assert (earlier.step, result.step) == (1, 2) and earlier.val_loss != pytest.approx(result.val_loss, rel=1e-3)
 
 
+def test_a_long_evaluation_shows_its_progress_on_standard_error(run, monkeypatch, capsys):
+    monkeypatch.setattr("turnout.data.progress._SECONDS_BETWEEN_LINES", 0)
+    tokens = turnout.evaluate(run, "train.micro_batch=1").tokens
+    output, errors = capsys.readouterr()
+    assert output == ""
+    expected = [*range(8 * 16, tokens, 8 * 16), tokens]
+    assert errors.splitlines() == [f"Evaluating: {done:,} of {tokens:,} tokens" for done in expected]
+
+
 def test_keeps_the_precision_of_the_run_unless_told_otherwise(tmp_path):
     run = train_run(tmp_path, data={"val_fraction": 0.01}, precision={"name": "pure", "dtype": "bf16"})
     same = pytest.approx(trained_val_loss(run), rel=1e-6)

@@ -5,20 +5,26 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from turnout.units import size
+
 _SECONDS_BETWEEN_LINES = 10
 
 
 @contextmanager
-def progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Gives a function to call with the number of bytes done so far, out of `total`."""
+def progress(description: str, total: int, unit: str | None = None) -> Iterator[Callable[[int], None]]:
+    """Gives a function to call with the number done so far, out of `total`. Without a `unit` these are bytes."""
+
+    def amount(done: int) -> str:
+        return f"{done:,} of {total:,} {unit}" if unit else f"{size(done)} of {size(total)}"
+
     if sys.stderr.isatty():
         from rich.console import Console
-        from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
+        from rich.progress import Progress, TextColumn
 
-        columns = (*Progress.get_default_columns(), DownloadColumn(), TransferSpeedColumn())
+        columns = (*Progress.get_default_columns(), TextColumn("{task.fields[amount]}"))
         with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
-            task = bar.add_task(description, total=total)
-            yield lambda done: bar.update(task, completed=done)
+            task = bar.add_task(description, total=total, amount="")
+            yield lambda done: bar.update(task, completed=done, amount=amount(done))
         return
 
     shown = time.monotonic()
@@ -27,6 +33,6 @@ def progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
         nonlocal shown
         if time.monotonic() - shown >= _SECONDS_BETWEEN_LINES:
             shown = time.monotonic()
-            print(f"{description}: {done / 1e6:,.0f} of {total / 1e6:,.0f} MB", file=sys.stderr, flush=True)
+            print(f"{description}: {amount(done)}", file=sys.stderr, flush=True)
 
     yield report

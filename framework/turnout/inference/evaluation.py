@@ -3,10 +3,12 @@
 import math
 import warnings
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import numpy as np
 
 from turnout.data.corpus import Data, open_validation
+from turnout.data.progress import progress
 from turnout.hardware import World
 from turnout.inference.commands import Evaluation
 from turnout.inference.opening import Opened, check_fits, given_keys, naming_plugins, open_model, unloaded_plugins
@@ -30,12 +32,13 @@ def evaluate_model(reference: str, overrides: Sequence[str]) -> Evaluation:
     world = world_from_environment()
     opened = open_model(reference, overrides, _APPLICABLE, world)
     plan = _plan(opened, _open_data(opened, overrides), world)
+    tokens, size = plan.data.validation_tokens, _count_bytes(plan.data)
     with joined(world, plan.device):
         model, _, parameters = lay_out(plan)
         opened.model.check_parameters(parameters)
         opened.model.load(model.weights)
-        loss = validation_loss(model, plan.data, plan.layout.data, _micro_batch(plan), plan.device.torch)
-    tokens, size = plan.data.validation_tokens, _count_bytes(plan.data)
+        with progress("Evaluating", tokens, "tokens") if world.rank == 0 else nullcontext() as report:
+            loss = validation_loss(model, plan.data, plan.layout.data, _micro_batch(plan), plan.device.torch, report)
     return Evaluation(
         val_loss=loss,
         perplexity=math.inf if loss > 700 else math.exp(loss),
