@@ -73,6 +73,13 @@ def test_a_start_token_and_a_chat_template_are_kept_but_not_applied(tmp_path):
     assert (loaded.start, loaded.config["chat_template"], loaded.encode(TEXT)) == ((0,), "{{ messages }}", plain)
 
 
+def test_a_damaged_tokenizer_is_reported_by_its_file(tmp_path):
+    load_tokenizer("bytes").save(tmp_path / "saved")
+    (tmp_path / "saved/tokenizer.json").write_text("{")
+    with pytest.raises(UserError, match=r"saved/tokenizer\.json is not a Hugging Face"):
+        load_tokenizer(tmp_path / "saved")
+
+
 def test_what_is_not_a_tokenizer_is_refused(tmp_path):
     (tmp_path / "vocab.json").write_text('{"a": 0}')
     messages = {"vocab.json": "is not a Hugging Face tokenizer", "lost.json": "does not exist", "": "has no tokenizer"}

@@ -180,3 +180,13 @@ def test_any_overrides_give_a_recipe_or_an_error_that_says_where(overrides):
         assert recipe.mixin(auto="fp32").name == "fp32"
     except UserError as error:
         assert "override '" in str(error) or ".yaml:" in str(error)
+
+
+@pytest.mark.parametrize("text", ["seed:\xa03\ndevice: cpu", "model:\n\xa0\xa0n_layers: 2", "run_dir: runs/a\xa0"])
+def test_a_pasted_no_break_space_is_named_unless_it_is_quoted(tmp_path, text):
+    path = tmp_path / "pasted.yaml"
+    path.write_text(text, encoding="utf-8")
+    with pytest.raises(UserError, match=r"pasted\.yaml:\d: .*no-break space"):
+        load_recipe(path)
+    path.write_text('run_dir: "a\xa0b"  # c\xa0d', encoding="utf-8")
+    assert load_recipe(path).settings.run_dir.name == "a\xa0b"

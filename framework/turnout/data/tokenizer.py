@@ -129,7 +129,7 @@ class HuggingFaceTokenizer(Tokenizer):
         try:
             self._backend = tokenizers.Tokenizer.from_str(definition)
         except Exception as error:  # The library raises nothing narrower.
-            raise UserError(f"{name} is not a Hugging Face tokenizer.json: {error}. Copy or save it again.") from error
+            raise ValueError(error) from error
         # These are settings for fine-tuning inputs. On a corpus they would lose text, add tokens, or vary by run.
         self._backend.no_truncation()
         self._backend.no_padding()
@@ -193,10 +193,10 @@ class HuggingFaceTokenizer(Tokenizer):
         return sizes
 
 
-def load_tokenizer(reference: str | Path, name: str | None = None) -> Tokenizer:
+def load_tokenizer(reference: str | Path) -> Tokenizer:
     """`bytes`, a tokenizer.json, a folder that holds one, or a model on the Hugging Face Hub.
 
-    A `Path` is never looked for on the Hub. `name` is what to call a tokenizer that was not saved with a name.
+    A `Path` is never looked for on the Hub.
     """
     path = Path(reference).expanduser()
     if isinstance(reference, str) and reference.lower() == BYTES:
@@ -213,8 +213,11 @@ def load_tokenizer(reference: str | Path, name: str | None = None) -> Tokenizer:
     config = files.read_json(CONFIG) or {}
     if template := files.find(_CHAT_TEMPLATE):
         config["chat_template"] = _read_text(template)
-    called = config.get(_LABEL) or name or (path.absolute() if path.exists() else reference)
-    return _parse(str(called), definition, json.dumps(config))
+    called = config.get(_LABEL) or (path.absolute() if path.exists() else reference)
+    try:
+        return _parse(str(called), definition, json.dumps(config))
+    except ValueError as error:
+        raise UserError(f"{file} is not a Hugging Face {DEFINITION}: {error}. Copy or save it again.") from error
 
 
 def _read_text(path: Path) -> str:

@@ -20,6 +20,7 @@ MAX_DEPTH = 32
 
 _NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _CONSTANTS = {"true": True, "false": False, "null": None, "~": None, "": None}
+_NO_BREAK_SPACE = " It has a no-break space (\\xa0), as pasted text may. Type a plain one, or quote the value."
 
 
 @dataclass(frozen=True)
@@ -96,12 +97,17 @@ def _parse(source: bytes | str, origin: Origin, *, numbered: bool) -> Node:
     def at(mark: Any) -> Origin:
         return Origin(f"{origin.label}:{mark.line + 1}", origin.folder) if numbered and mark else origin
 
+    def check_spaces(node: yaml.ScalarNode) -> None:
+        if not node.style and "\xa0" in node.value:
+            raise UserError(f"{at(node.start_mark).label}: cannot read {node.value[:60]!r}.{_NO_BREAK_SPACE}")
+
     def convert(node: yaml.Node, where: Origin, path: tuple[str, ...]) -> Node:
         if next(seen) > MAX_VALUES or len(path) > MAX_DEPTH:
             raise RecursionError
         if not node.tag.startswith("tag:yaml.org,2002:") or "python/" in node.tag:
             raise UserError(f"{where.label}: {'.'.join(path)}: recipes have no YAML tags such as {node.tag}.")
         if isinstance(node, yaml.ScalarNode):
+            check_spaces(node)
             return Node(node.value, where, literal=bool(node.style))
         if isinstance(node, yaml.SequenceNode):
             return Node([convert(v, at(v.start_mark), (*path, str(i))) for i, v in enumerate(node.value)], where)
@@ -110,6 +116,7 @@ def _parse(source: bytes | str, origin: Origin, *, numbered: bool) -> Node:
             here = at(key.start_mark)
             if not isinstance(key, yaml.ScalarNode):
                 raise UserError(f"{here.label}: a key must be a word.")
+            check_spaces(key)
             if key.value in entries:
                 first = entries[key.value].origin.label
                 raise UserError(f"{here.label}: {'.'.join((*path, key.value))}: duplicate key, first set at {first}.")
@@ -123,6 +130,8 @@ def _parse(source: bytes | str, origin: Origin, *, numbered: bool) -> Node:
     except yaml.MarkedYAMLError as error:
         problem = ", ".join(filter(None, [error.context, error.problem]))
         remedy = " Indent with spaces, not tabs." if "'\\t'" in problem else ""
+        if error.problem_mark and "\xa0" in str(error.problem_mark.buffer):
+            remedy += _NO_BREAK_SPACE
         raise UserError(f"{at(error.problem_mark).label}: not valid YAML: {problem}.{remedy}") from error
     except (yaml.YAMLError, ValueError, OverflowError) as error:
         raise UserError(f"{origin.label}: not text ({str(error).splitlines()[0]}). Save it as UTF-8.") from error
