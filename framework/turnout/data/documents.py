@@ -21,7 +21,7 @@ from turnout.plugins.options import Options
 Fragment = tuple[str, bool]
 """Some text, and whether a document ends with it."""
 
-FRAGMENT_CHARACTERS = 2**20
+FRAGMENT_CHARACTERS = 2**16
 MAX_LINE_CHARACTERS = 2**28
 
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
