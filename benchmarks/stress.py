@@ -15,7 +15,7 @@ from safetensors.numpy import load_file
 from tests.support.commands import read_metrics, turnout, write_recipe
 from tests.support.processes import is_alive, started, steps_logged, wait_until
 
-STEPS_PER_KILL = 12
+STEPS_AFTER_THE_LAST_KILL = 12
 
 
 def survive_kills(folder, kills, seed, nproc=2):
@@ -23,7 +23,7 @@ def survive_kills(folder, kills, seed, nproc=2):
     recipe = write_recipe(
         folder,
         model={"dropout": 0.1},
-        train={"steps": STEPS_PER_KILL * (kills + 1)},
+        train={"steps": 10**6},  # No launch ends before it is killed.
         checkpoint={"every": 2, "keep": 1},
     )
     command, run = ["train", recipe, "--nproc", nproc, "--quiet"], folder / "run"
@@ -39,8 +39,9 @@ def survive_kills(folder, kills, seed, nproc=2):
             wait_until(lambda family=family: not any(map(is_alive, family)), seconds=30)
         assert launcher.returncode == (-9 if victim is launcher else 1), output
         counts["launcher" if victim is launcher else "rank", moment] += 1
-    turnout(*command)
-    turnout(*command, f"run_dir={folder / 'whole'}")
+    stop = f"train.stop_at={steps_logged(run) + STEPS_AFTER_THE_LAST_KILL}"
+    turnout(*command, stop)
+    turnout(*command, stop, f"run_dir={folder / 'whole'}")
     assert read_metrics(run) == read_metrics(folder / "whole")
     assert _shards(run) == _shards(folder / "whole")
     return counts

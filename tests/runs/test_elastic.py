@@ -1,17 +1,22 @@
 """A run that changes its node count keeps one unbroken curve."""
 
 import os
+import signal
 import socket
 import sys
+import threading
 from contextlib import ExitStack
 from functools import partial
 
 import pytest
+import torch.distributed as dist
 
 from tests.support.commands import losses, write_recipe
 from tests.support.processes import is_alive, started, steps_logged, wait_until
 from turnout import train
+from turnout.errors import Interrupted
 from turnout.runs.folder import RunFolder
+from turnout.testing import run_ranks
 
 
 @pytest.mark.parametrize(("canonical", "node_counts"), [(2, (2, 3, 4)), (64, (1, 2, 3))])
@@ -20,6 +25,26 @@ def test_each_new_node_count_continues_the_curve(tmp_path, canonical, node_count
     for nodes, stop in zip(node_counts, (3, 5, 8), strict=True):
         run = train(recipe, f"train.stop_at={stop}", nodes=nodes, quiet=True).run_dir
     assert losses(run) == pytest.approx(losses(train(recipe, f"run_dir={tmp_path / 'alone'}").run_dir), rel=1e-5)
+
+
+def train_until_rank_1_is_terminated(recipe):
+    os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE="2")
+
+    def terminate():
+        wait_until(lambda: steps_logged(recipe.parent / "run"))
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    if dist.get_rank() == 1:
+        threading.Thread(target=terminate).start()
+    try:
+        return train(recipe, "train.steps=100000", quiet=True)
+    except Interrupted as interruption:
+        return interruption.signal_number
+
+
+def test_every_rank_is_interrupted_when_one_is(recipe):
+    """An agent whose ranks exit with 0 takes the job for finished, and leaves it."""
+    assert run_ranks(2, train_until_rank_1_is_terminated, recipe) == [signal.SIGTERM] * 2
 
 
 def torchrun(recipe, port, *, is_host, share_store):
@@ -45,7 +70,8 @@ def test_torchrun_agents_gain_or_lose_a_node_and_go_on(tmp_path, before, after):
     run = RunFolder(tmp_path / "run")
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        agent = partial(torchrun, recipe, probe.getsockname()[1], share_store=after < before)
+        port = probe.getsockname()[1]
+    agent = partial(torchrun, recipe, port, share_store=after < before)
 
     def train_a_while_on(nodes):
         wait_until(lambda: run.recipe.exists() and f"nodes: {nodes}\n    nproc" in run.recipe.read_text())
@@ -53,7 +79,10 @@ def test_torchrun_agents_gain_or_lose_a_node_and_go_on(tmp_path, before, after):
         wait_until(lambda: steps_logged(run.path) >= target)
 
     with ExitStack() as stack:
-        agents = [stack.enter_context(agent(is_host=node == 0)) for node in range(before)]
+        # An agent that finds no host backs off for a random time, and could miss the rendezvous's last call.
+        host = stack.enter_context(agent(is_host=True))
+        wait_until(lambda: any(connection.laddr.port == port for connection in host.net_connections()))
+        agents = [stack.enter_context(agent(is_host=False)) for _ in range(before - 1)]
         train_a_while_on(before)
         if after > before:
             stack.enter_context(agent(is_host=False))

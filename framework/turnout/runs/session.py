@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from turnout.contracts.logger import RunInfo
-from turnout.errors import RunError, UserError
+from turnout.errors import Interrupted, RunError, UserError
 from turnout.hardware import World, find_device, peak_memory
 from turnout.recipe.recipe import Recipe
 from turnout.runs import resume
@@ -86,9 +86,11 @@ def _train(job: Job, steps: range, folder: RunFolder, run_id: str, reporter: Rep
         saver.wait()
         summary = _summary(plan, job.parameters, journal.latest, _speed(plan, journal, setup))
         on_first_rank(lambda: replace_text(folder.summary, summary.to_json()))
-    reporter.end(summary)
-    if not summary.finished:
-        stop.raise_if_set()
+        reporter.end(summary)
+        # All ranks report a signal that any of them got. torchrun takes a node that exits with 0 out of the job.
+        signal_number = max(from_all_ranks(stop.signal_number))
+    if signal_number and not summary.finished:
+        raise Interrupted(signal_number)
     return summary
 
 

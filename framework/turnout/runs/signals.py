@@ -12,7 +12,7 @@ class StopRequest:
     """While this is entered, a signal only sets it. A second Ctrl-C ends the process at once."""
 
     def __init__(self) -> None:
-        self._signal: int | None = None
+        self.signal_number = 0
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
@@ -25,13 +25,13 @@ class StopRequest:
             signal.signal(number, handler)
 
     def is_set(self) -> bool:
-        return self._signal is not None
+        return bool(self.signal_number)
 
     def raise_if_set(self) -> None:
-        if self._signal is not None:
-            raise Interrupted(self._signal)
+        if self.signal_number:
+            raise Interrupted(self.signal_number)
 
     def _handle(self, number: int, _: FrameType | None) -> None:
-        self._signal = self._signal or number
+        self.signal_number = self.signal_number or number
         if number == signal.SIGINT:
             signal.signal(signal.SIGINT, signal.SIG_DFL)
