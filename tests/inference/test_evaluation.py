@@ -127,6 +127,15 @@ def test_text_is_not_read_as_bytes_for_a_model_of_unknown_ids(tmp_path, held_out
         turnout.evaluate(run, held_out)
 
 
+def test_a_bad_id_in_data_too_large_to_scan_is_named(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("turnout.data.corpus.MAX_SCANNED_TOKENS", 0)
+    ids = np.zeros(10**6, np.uint16)
+    ids[2000] = 999  # Between the stretches that opening reads.
+    np.save(tmp_path / "ids.npy", ids)
+    with pytest.raises(UserError, match="token 2,000: the id 999 is outside"):
+        turnout.evaluate(run, f"data.val={tmp_path / 'ids.npy'}")
+
+
 def test_a_third_party_block_is_evaluated_once_its_plugin_is_named(tmp_path):
     block = {"name": "one_head", "width": 24, "taps": 2}
     run = train_run(tmp_path, plugins=[str(PLUGIN)], block=block, data={"val_fraction": 0.05})

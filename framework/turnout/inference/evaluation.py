@@ -32,13 +32,14 @@ def evaluate_model(reference: str, overrides: Sequence[str]) -> Evaluation:
     world = world_from_environment()
     opened = open_model(reference, overrides, _APPLICABLE, world)
     plan = _plan(opened, _open_data(opened, overrides), world)
-    tokens, size = plan.data.validation_tokens, _count_bytes(plan.data)
+    tokens = plan.data.validation_tokens
     with joined(world, plan.device):
         model, _, parameters = lay_out(plan)
         opened.model.check_parameters(parameters)
         opened.model.load(model.weights)
         with progress("Evaluating", tokens, "tokens") if world.rank == 0 else nullcontext() as report:
             loss = validation_loss(model, plan.data, plan.layout.data, _micro_batch(plan), plan.device.torch, report)
+    size = _count_bytes(plan.data)  # Only now has every id been checked.
     return Evaluation(
         val_loss=loss,
         perplexity=math.inf if loss > 700 else math.exp(loss),
