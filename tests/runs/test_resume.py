@@ -125,3 +125,9 @@ def test_a_users_own_recipe_in_the_run_folder_is_not_overwritten(recipe):
     with pytest.raises(UserError, match="did not write"):
         train(mine, f"run_dir={mine.parent}")
     assert mine.read_text() == before
+
+
+def test_a_runs_recipe_loads_again_when_a_path_has_a_no_break_space(recipe):
+    corpus = recipe.with_name("corpus.txt").rename(recipe.with_name("my\xa0corpus.txt"))
+    run = train(recipe, f"data.train={corpus}").run_dir
+    assert train(run / "recipe.yaml").finished

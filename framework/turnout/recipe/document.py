@@ -93,6 +93,16 @@ def read_override(override: str) -> Node:
     return node
 
 
+def to_yaml(recipe: dict[str, Any]) -> str:
+    """Text that `read_file` accepts."""
+    return yaml.dump(recipe, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+        return super().represent_scalar(tag, value, '"' if "\xa0" in value else style)
+
+
 def _parse(source: bytes | str, origin: Origin, *, numbered: bool) -> Node:
     def at(mark: Any) -> Origin:
         return Origin(f"{origin.label}:{mark.line + 1}", origin.folder) if numbered and mark else origin

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import yaml
 
 from turnout.errors import UserError
+from turnout.recipe.document import to_yaml
 
 _RECIPE_HEADER = "# The recipe as Turnout resolved it for the latest launch of this run.\n"
 _DRAFT = ".draft-"
@@ -91,8 +91,7 @@ class RunFolder:
             file.seek(0)
             file.truncate(sum(len(line) for line, _ in _lines_through(file, step)))
         # `run_dir: .` keeps the recipe true when the folder moves.
-        text = yaml.safe_dump({**resolved, "run_dir": "."}, sort_keys=False, allow_unicode=True)
-        replace_text(self.recipe, _RECIPE_HEADER + text)
+        replace_text(self.recipe, _RECIPE_HEADER + to_yaml({**resolved, "run_dir": "."}))
         return notes
 
     def read_metrics(self) -> list[dict[str, Any]]:
