@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from benchmarks.stress import survive_kills
-from tests.support.commands import losses, read_metrics, turnout
+from tests.support.commands import losses, read_metrics, turnout, with_schedule
 from tests.support.processes import is_alive, started, steps_logged, wait_until
 from turnout import train
 
@@ -41,25 +41,21 @@ def test_a_second_process_cannot_take_a_run_folder_in_use(recipe):
 
 
 FAILS_ON_RANK_1 = """
-import os, turnout
+import os
 from turnout_plugins.schedules import Constant
 
-class Faulty(Constant):
+class Custom(Constant):
     def factor(self, step, steps):
         open(f"pid-{os.getpid()}", "w").close()
         if step == 3 and os.environ["RANK"] == "1":
             raise ValueError("the cause")
         return 1.0
-
-@turnout.hookimpl
-def turnout_schedule():
-    yield turnout.Component("faulty", "", Faulty)
 """
 
 
 def test_one_ranks_error_is_the_one_reported_and_no_process_is_left(recipe):
-    recipe.with_name("faulty.py").write_text(FAILS_ON_RANK_1)
-    result = turnout("train", recipe, "plugins=faulty.py", "schedule=faulty", "--nproc", 2, cwd=recipe.parent, status=1)
+    faulty = with_schedule(recipe.parent, FAILS_ON_RANK_1)
+    result = turnout("train", recipe, *faulty, "--nproc", 2, cwd=recipe.parent, status=1)
     assert "Rank 1 failed" in result.stderr
     assert result.stderr.rstrip().endswith("ValueError: the cause")
     pids = [int(path.name.removeprefix("pid-")) for path in recipe.parent.glob("pid-*")]
@@ -67,7 +63,7 @@ def test_one_ranks_error_is_the_one_reported_and_no_process_is_left(recipe):
 
 
 KEEPS_A_GLOO_THREAD_IN_PYTHON = """
-import atexit, os, time, turnout, torch.distributed as dist
+import atexit, os, time, torch.distributed as dist
 from turnout_plugins.schedules import Constant
 
 groups, never_closed = [], open(f"rank-{os.environ['RANK']}.txt", "w")
@@ -76,7 +72,7 @@ def linger(future):
     while True:
         time.sleep(0.001)
 
-class Lingering(Constant):
+class Custom(Constant):
     def factor(self, step, steps):
         if not groups:
             groups.append(dist.new_group())
@@ -87,16 +83,12 @@ class Lingering(Constant):
                 dist.barrier(groups[0])
             atexit.register(never_closed.write, "cleaned up")
         return 1.0
-
-@turnout.hookimpl
-def turnout_schedule():
-    yield turnout.Component("lingering", "", Lingering)
 """
 
 
 def test_a_finished_rank_exits_cleanly_while_a_gloo_thread_wants_the_interpreter(recipe):
-    recipe.with_name("lingering.py").write_text(KEEPS_A_GLOO_THREAD_IN_PYTHON)
-    result = turnout("train", recipe, "plugins=lingering.py", "schedule=lingering", "--nproc", 2, cwd=recipe.parent)
+    lingering = with_schedule(recipe.parent, KEEPS_A_GLOO_THREAD_IN_PYTHON)
+    result = turnout("train", recipe, *lingering, "--nproc", 2, cwd=recipe.parent)
     assert result.stderr == ""
     assert [path.read_text() for path in recipe.parent.glob("rank-*.txt")] == ["cleaned up"] * 2
 

@@ -51,6 +51,13 @@ def write_recipe(folder, **sections):
     return folder / "small.yaml"
 
 
+def with_schedule(folder, source):
+    """The overrides that select the class `Custom` of some source code as the schedule."""
+    hook = "import turnout\n@turnout.hookimpl\ndef turnout_schedule(): yield turnout.Component('custom', '', Custom)\n"
+    (folder / "custom.py").write_text(f"{source}\n{hook}")
+    return f"plugins={folder / 'custom.py'}", "schedule=custom"
+
+
 def read_metrics(run_dir):
     """Each step's line, without its wall time."""
     lines = map(json.loads, (Path(run_dir) / "metrics.jsonl").read_text().splitlines())

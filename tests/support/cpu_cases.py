@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from tests.support.attention import dense_attention
 from turnout.api import IGNORE, Mask, unpack
 from turnout_plugins.kernels import activation, adamw, attention, cross_entropy, linear, norm, rope
 from turnout_plugins.kernels.cpu import launch, register_kernels
@@ -153,15 +154,6 @@ def product(draw, dtype):
     expected += total
     linear.product_into(left, right, total, True)
     assert_close(total, expected, torch.float32, floor=1)
-
-
-def dense_attention(query, key, value, mask):
-    group = query.shape[2] // key.shape[2]
-    key, value = key.repeat_interleave(group, 2), value.repeat_interleave(group, 2)
-    seen = mask.dense(query.shape[1], key.shape[1], query.device)[:, None]
-    scores = (torch.einsum("bqhd,bkhd->bhqk", query, key) / query.shape[3] ** 0.5).masked_fill(~seen, -torch.inf)
-    weights = scores.masked_fill(~seen.any(-1, keepdim=True), 0).softmax(-1) * seen
-    return torch.einsum("bhqk,bkhd->bqhd", weights, value), scores.logsumexp(-1)
 
 
 def draw_mask(draw, batch, queries, keys):

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from tests.support.commands import read_metrics, write_recipe
+from tests.support.commands import read_metrics, with_schedule, write_recipe
 from tests.support.models import FLOAT64, local_model, random_batch, relative_error
 from turnout import RunError, UserError, train
 from turnout.api import IGNORE, Batch, World
@@ -153,10 +153,6 @@ def test_metrics_have_a_line_for_each_step_and_validation_where_it_ran(recipe):
 
 
 def test_running_out_of_memory_fails_the_run_with_advice(recipe):
-    recipe.with_name("greedy.py").write_text(
-        "import turnout, turnout.api\n"
-        "class Greedy(turnout.api.Schedule):\n    def factor(self, step, steps): return len(bytearray(2**60))\n"
-        "@turnout.hookimpl\ndef turnout_schedule(): yield turnout.Component('greedy', '', Greedy)\n"
-    )
+    greedy = "from turnout.api import Schedule\nclass Custom(Schedule):\n    def factor(self, *_): bytearray(2**60)"
     with pytest.raises(RunError, match=r"Out of memory at 12 sample.*Lower train.micro_batch"):
-        train(recipe, f"plugins={recipe.with_name('greedy.py')}", "schedule=greedy")
+        train(recipe, *with_schedule(recipe.parent, greedy))

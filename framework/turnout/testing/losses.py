@@ -7,7 +7,7 @@ from turnout.contracts.loss import Head, LossBuilder
 from turnout.contracts.precision import Precision
 from turnout.hardware import find_device
 from turnout.model.batch import IGNORE
-from turnout.testing.fixtures import expect, relative_error
+from turnout.testing.fixtures import TOLERANCE, expect, relative_error
 
 _TOKENS, _WIDTH, _SIZE, _ROWS = 20, 24, 50, 64
 
@@ -59,7 +59,7 @@ def _evaluate(
 
 
 def _agree(these: list[Tensor], those: list[Tensor]) -> bool:
-    return all(relative_error(a, b) < 1e-5 for a, b in zip(these, those, strict=True))
+    return all(relative_error(a, b) < TOLERANCE for a, b in zip(these, those, strict=True))
 
 
 CHECKS = (is_a_sum_over_real_tokens, ignores_padding, follows_the_gradient_that_arrives)

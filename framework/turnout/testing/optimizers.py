@@ -7,7 +7,7 @@ from turnout.contracts.mesh import Weight
 from turnout.contracts.optimizer import OptimizerBuilder
 from turnout.contracts.precision import Precision
 from turnout.hardware import find_device
-from turnout.testing.fixtures import expect, relative_error
+from turnout.testing.fixtures import TOLERANCE, expect, relative_error
 
 _SHAPES = {"tokens.weight": (11, 8), "blocks.0.up.weight": (16, 8), "blocks.0.up.bias": (16,)}
 
@@ -35,7 +35,7 @@ class _Descent:
         return {weight.name: weight.values for weight in self.weights} | kept
 
     def agrees_with(self, other: "_Descent") -> bool:
-        return all(relative_error(tensor, other.tensors()[name]) < 1e-5 for name, tensor in self.tensors().items())
+        return all(relative_error(tensor, other.tensors()[name]) < TOLERANCE for name, tensor in self.tensors().items())
 
 
 def descends(builder: OptimizerBuilder) -> None:
