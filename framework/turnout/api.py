@@ -34,7 +34,6 @@ from turnout.model.batch import IGNORE, Batch, Context, Mask
 from turnout.model.gpt import GPT
 from turnout.model.layers import (
     Dropout,
-    Embedding,
     Linear,
     Norm,
     Normal,
@@ -69,7 +68,6 @@ __all__ = [
     "Device",
     "Dropout",
     "DtypeName",
-    "Embedding",
     "Head",
     "Ids",
     "Layout",

@@ -20,6 +20,7 @@ ONE_RANK = [
     [ACTIVATIONS, "loss=torch_crossentropy", "model.vocab_size=2000"],
     [WEIGHTS, BF16],
     [WEIGHTS, "train.micro_batch=1", "optimizer=muon"],
+    [WEIGHTS, "train.micro_batch=1", "precision=pure", BF16],
 ]
 TWO_RANKS = [
     *BOTH_BLOCKS,

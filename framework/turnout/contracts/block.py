@@ -12,7 +12,7 @@ from turnout.contracts.attention import Attention, AttentionBackend
 from turnout.contracts.resolvable import Resolvable
 from turnout.hardware import Device
 from turnout.model.attention import TorchAttention
-from turnout.model.layers import Dropout, Embedding, Norm
+from turnout.model.layers import Dropout, Norm
 from turnout.model.shape import ModelShape
 
 STANDARD_LAYOUT = "standard"
@@ -69,12 +69,11 @@ class BlockBuilder(Resolvable):
         """How the block divides under tensor parallelism, if it can."""
         return None
 
-    def embedding(self, rows: int, shape: ModelShape) -> Embedding:
-        """The model's token or position table. This and the methods below let kernels serve the shell as well."""
-        return Embedding(rows, shape)
-
     def dropout(self, rate: float, site: int) -> Dropout:
-        """The dropout on the embedding, at site 0. Layer `n` has sites `2n + 1` and `2n + 2`."""
+        """The dropout on the embedding, at site 0. Layer `n` has sites `2n + 1` and `2n + 2`.
+
+        This and the methods below let kernels serve the shell as well.
+        """
         return Dropout(rate, site)
 
     def norm(self, shape: ModelShape) -> Norm:

@@ -33,8 +33,8 @@ class GPT(nn.Module):
     ) -> None:
         super().__init__()
         self.shape, self.precision, self.loss = shape, precision, loss
-        self.tokens = block.embedding(shape.vocab_size, shape)
-        self.positions = block.embedding(shape.max_positions, shape) if shape.positions == "learned" else None
+        self.tokens = Embedding(shape.vocab_size, shape)
+        self.positions = Embedding(shape.max_positions, shape) if shape.positions == "learned" else None
         self.dropout = block.dropout(shape.dropout, site=0)
         # Keyed by layer, so that names stay the same when a rank holds only some of the layers.
         self.blocks = nn.ModuleDict(
@@ -70,6 +70,11 @@ class GPT(nn.Module):
     def score(self, normed: Tensor, head: Head, labels: Tensor, grad: Tensor | None) -> Tensor:
         """The loss sum from the final norm's (batch, length, d_model) output."""
         return self.loss(normed.flatten(0, 1).to(self.precision.compute), head, labels.flatten(), grad)
+
+    @property
+    def tables(self) -> list[Embedding]:
+        """Those that `embed` reads."""
+        return [self.tokens] if self.positions is None else [self.tokens, self.positions]
 
     @property
     def projection(self) -> Tensor:

@@ -1,6 +1,7 @@
 """The layers that blocks are made of, in plain PyTorch. Every kernel is checked against these."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -99,6 +100,10 @@ def rotate(x: Tensor, angles: Tensor) -> Tensor:
 class Embedding(nn.Module):
     """A table with a row for each token or position."""
 
+    in_place = False
+    """Whether the backward pass adds each row's gradient straight to an fp32 `weight.grad`. Autograd would first
+    spread the rows over a table of zeros, at the moment when a step holds the most memory."""
+
     def __init__(self, rows: int, shape: ModelShape) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(rows, shape.d_model))
@@ -106,8 +111,18 @@ class Embedding(nn.Module):
 
     def forward(self, ids: Tensor) -> Tensor:
         """(...) ids to (..., d_model), in fp32 or wider so that repeated ids' gradients add up exactly."""
-        if ids.device.type == "cpu" and self.weight.requires_grad and torch.is_grad_enabled():
+        learning = self.weight.requires_grad and torch.is_grad_enabled()
+        if learning and self.in_place:
+            rows = widen(F.embedding(ids, self.weight.detach())).requires_grad_()
+            rows.register_hook(partial(self._add_gradient, ids))
+            return rows
+        if learning and ids.is_cpu and self.weight.itemsize < 4:
             # The CPU's backward sums in the table's dtype, where CUDA's sums in fp32.
             used, index = ids.unique(return_inverse=True)
             return F.embedding(index, widen(F.embedding(used, self.weight)))
         return widen(F.embedding(ids, self.weight))
+
+    def _add_gradient(self, ids: Tensor, grad: Tensor) -> None:
+        if self.weight.grad is None:
+            self.weight.grad = grad.new_zeros(self.weight.shape)
+        self.weight.grad.index_add_(0, ids.flatten(), grad.flatten(0, -2))

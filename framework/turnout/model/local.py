@@ -33,6 +33,9 @@ class LocalModel(ShardedModel):
             # Kernels that can write a gradient in fp32 then do so, and it is never cast.
             for parameter in self._parameters:
                 parameter.grad_dtype = torch.float32
+            # A GPU would add the rows in no fixed order.
+            for table in model.tables:
+                table.in_place = device.type == "cpu"
         replacements = dict(zip(model.parameters(), self._parameters, strict=True))
         for module in model.modules():
             for name, meta in list(module.named_parameters(recurse=False)):
@@ -43,11 +46,13 @@ class LocalModel(ShardedModel):
         self._set_mode(training=True)
         total = torch.zeros((), device=self._device)
         grads: list[Tensor] = []
-        for batch in batches:
+        for number, batch in enumerate(batches, 1):
             loss = self.model(batch, objective.grad)
             objective(loss).backward()
             total += loss.detach()
-            self._collect(grads)
+            # Autograd itself adds each fp32 gradient to the last as it is made, so no second set is ever held.
+            if number == len(batches) or self.model.precision.reduction != torch.float32:
+                self._collect(grads)
         return total, grads
 
     @torch.no_grad()
@@ -68,7 +73,7 @@ class LocalModel(ShardedModel):
             self.model.train(training)
 
     def _collect(self, totals: list[Tensor]) -> None:
-        """Move a micro-batch's gradients into fp32 totals, through the dtype that a reduction would have."""
+        """Move the parameters' gradients into fp32 totals, through the dtype that a reduction would have."""
         reduction, first = self.model.precision.reduction, not totals
         for index, parameter in enumerate(self._parameters):
             grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad

@@ -73,6 +73,8 @@ class _Step:
         self._layers = [_Layer(costs.blocks[n], size, _Unit(0 if at_once else size)) for n, size in sizes.items()]
         self._stream = share.samples * share.rows * plan.shape.d_model * plan.precision.residual.itemsize
         self._buffers: Counter[str] = Counter()
+        self._summed = False
+        """Whether each new gradient is added at once to an earlier micro-batch's."""
 
     def run(self) -> Memory:
         plan, share, ledger = self._plan, self._share, self._ledger
@@ -112,7 +114,8 @@ class _Step:
         ledger.change(activations=-others)
         ledger.moment = "the summing of gradients"
         self._reduce(self._root, final)
-        if self._alone:
+        self._summed = self._alone and self._plan.precision.reduction.itemsize == _FP32
+        if self._alone and not self._summed:
             self._collect()
 
     def _forward_pass(self) -> None:
@@ -153,7 +156,8 @@ class _Step:
 
     def _backward(self, cost: Cost, elements: int, communication: int = 0) -> None:
         self._ledger.borrow(workspace=cost.backward.rise, communication=communication)
-        self._ledger.change(activations=-cost.forward.change, gradients=self._share.gradient.itemsize * elements)
+        fresh = 0 if self._summed else self._share.gradient.itemsize * elements
+        self._ledger.change(activations=-cost.forward.change, gradients=fresh)
 
     def _keys_and_values(self, *, forward: bool) -> int:
         """Those of the other context-parallel ranks, and in the backward pass their gradients both ways."""
@@ -202,7 +206,7 @@ class _Step:
         unit.reduced, unit.waiting = True, False
 
     def _collect(self) -> None:
-        """One process moves each gradient to an fp32 total after the pass."""
+        """One process moves each 16-bit gradient to an fp32 total after the pass."""
         for unit in (self._root, *(layer.unit for layer in self._layers)):
             fresh = self._share.gradient.itemsize * unit.elements
             self._ledger.change(gradients=(0 if unit.reduced else _FP32 * unit.elements) - fresh)

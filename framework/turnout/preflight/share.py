@@ -52,7 +52,7 @@ class Share:
             whole,
             {name: _cut(shape, axes.get(name), ways) for name, shape in whole.items()},
             frozenset(name for parameter, name in names.items() if not parameter.requires_grad),
-            [names[p] for table in (model.tokens, model.positions) if table is not None for p in table.parameters()],
+            [names[table.weight] for table in model.tables],
             [names[p] for p in (*model.norm.parameters(), model.projection)],
             [[names[p] for p in block.parameters()] for block in model.blocks.values()],
             passes,

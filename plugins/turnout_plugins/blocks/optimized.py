@@ -15,14 +15,13 @@ from turnout.api import (
     Context,
     Device,
     Dropout,
-    Embedding,
     ModelShape,
     Norm,
     Precision,
     Recorder,
 )
 from turnout_plugins.blocks.standard import MLP, SelfAttention, Standard, StandardBlock
-from turnout_plugins.kernels import activation, block_norm, embedding, heads, linear, norm, rope
+from turnout_plugins.kernels import activation, block_norm, heads, linear, norm, rope
 from turnout_plugins.kernels.attention import NativeAttention
 from turnout_plugins.kernels.op import Function
 from turnout_plugins.kernels.selection import WithKernels
@@ -120,13 +119,6 @@ class OptimizedBlock(StandardBlock):
         return out
 
 
-class FusedEmbedding(Embedding):
-    def forward(self, ids: Tensor) -> Tensor:
-        if not ids.is_cpu or linear.gradient_dtype(self.weight) != torch.float32:
-            return super().forward(ids)
-        return embedding.lookup(self.weight, ids)
-
-
 class FusedNorm(Norm):
     def forward(self, x: Tensor) -> Tensor:
         normed: Tensor = norm.add_norm(x.contiguous(), *_NO_BRANCH, *_norm(self, x.dtype))[1]
@@ -163,9 +155,6 @@ class Optimized(WithKernels, Standard):
 
     def attention_backend(self) -> AttentionBackend:
         return NativeAttention() if "attention" in self._native else super().attention_backend()
-
-    def embedding(self, rows: int, shape: ModelShape) -> Embedding:
-        return FusedEmbedding(rows, shape)
 
     def dropout(self, rate: float, site: int) -> Dropout:
         return FusedDropout(rate, site) if "add_norm" in self._native else Dropout(rate, site)
