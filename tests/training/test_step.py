@@ -14,6 +14,7 @@ from turnout.recipe.recipe import load_recipe
 from turnout.training.assembly import assemble
 from turnout.training.plan import make_plan
 from turnout.training.step import train_step, validation_loss
+from turnout_plugins.optimizers.adamw import AdamW
 
 
 def job_for(recipe, *overrides):
@@ -101,6 +102,18 @@ def test_norm_gains_move_at_a_rate_that_bf16_could_not_hold(recipe, policy):
         train_step(job, step, random_batch(job.plan.shape))
     gain = next(weight.values for weight in job.model.weights if weight.name == "norm.weight")
     assert 1e-4 < (gain - 1).abs().max() < 2**-8
+
+
+def test_an_optimizer_may_start_its_state_from_the_weights(recipe, monkeypatch):
+    seen, build = {}, AdamW.build
+
+    def remember(self, weights, precision):
+        seen.update({weight.name: weight.values.clone() for weight in weights})
+        return build(self, weights, precision)
+
+    monkeypatch.setattr(AdamW, "build", remember)
+    job = job_for(recipe, "optimizer=adamw", "seed=4242")
+    torch.testing.assert_close(seen, {weight.name: weight.values for weight in job.model.weights}, rtol=0, atol=0)
 
 
 def test_validation_loss_is_the_mean_over_every_token(tmp_path):

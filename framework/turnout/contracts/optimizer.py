@@ -34,4 +34,4 @@ class OptimizerBuilder(Resolvable):
 
     @abstractmethod
     def build(self, weights: Sequence[Weight], precision: Precision) -> Optimizer:
-        """An optimizer for these weights. Those of the blocks have names that start with `blocks.`."""
+        """An optimizer for these weights, which are already filled. A block's are named `blocks.*`."""

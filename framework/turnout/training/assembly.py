@@ -58,20 +58,19 @@ def assemble(plan: Plan, saved: Checkpoint | None = None) -> Job:
     partitioner = plan.partitioner(saved.state.partitioner if saved else {})
     _check_memory(plan)
     model, initial, parameters = lay_out(plan)
+    if source := saved or plan.origin:
+        source.check_parameters(parameters)
+        source.load(model.weights)
+    else:
+        for weight in model.weights:
+            initialize(weight, initial[weight.name], settings.seed)
 
     trainable = [weight for weight in model.weights if weight.trainable]
     update = plan.optimizer.build(trainable, plan.precision)
     optimizer = MixedOptimizer(update, plan.mixin.options.build(plan.precision), trainable, settings.train.clip)
     if saved is not None:
-        saved.check_parameters(parameters)
-        saved.load([*model.weights, *optimizer.state_boxes()])
+        saved.load(optimizer.state_boxes())
         optimizer.mixin.load_state_dict(saved.state.mixins.get(plan.mixin.name, optimizer.mixin.state_dict()))
-    elif plan.origin is not None:
-        plan.origin.check_parameters(parameters)
-        plan.origin.load(model.weights)
-    else:
-        for weight in model.weights:
-            initialize(weight, initial[weight.name], settings.seed)
     return Job(plan, model, optimizer, partitioner, parameters)
 
 
