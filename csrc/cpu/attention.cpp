@@ -93,6 +93,13 @@ struct Task {
     }
   }
 
+  // Starts to fetch keys and values of the next head, which this thread likely packs next.
+  TURNOUT_INLINE void fetch_next_head(Span tokens) const {
+    Index next = batch * a.kv_heads + head + 1;
+    if (next == a.batch * a.kv_heads) return;
+    for (const Heads* x : {&a.key, &a.value}) number(a, next, 1).fetch(*x, tokens.within({0, keys}));
+  }
+
   float* lse(Index member) const { return a.lse + ((batch * a.kv_heads + head) * a.group + member) * a.queries; }
 
   // Rows of a tensor as the right matrix of a product: with `head_dim` as the depth, or as the columns.
@@ -180,6 +187,7 @@ void forward(const Task<T>& t) {
                                         t.padded_dim);
         if (first == seen.begin) {
           t.fetch(a.out, {q, q + rows}, member);
+          if (!member) t.fetch_next_head({q, q + rows});
           t.fetch(a.query, Span{q + Task<T>::QUERY_BLOCK, q + rows + Task<T>::QUERY_BLOCK}.within({0, a.queries}),
                   member);
         }
@@ -281,6 +289,7 @@ void backward(const Task<T>& t, const AttentionBackward& b, float* sums) {
           Span strip = block.within({q, q + rows}),
                below = Span{q + QUERY_BLOCK, q + rows + QUERY_BLOCK}.within({0, a.queries});
           t.fetch(b.grad_query, strip, member);
+          if (!member) t.fetch_next_head(strip);
           for (const Heads* x : {&a.query, &a.out, &b.grad}) t.fetch(*x, below, member);
         }
         multiply<T>(rows, width, divide_up(keys.size(), PAIR), {strip_slopes, STRIDE * sizeof(T), sizeof(Word)},

@@ -47,12 +47,13 @@ void tile(Index column, Index end, Index words, const Left& left_rows, const Rig
   constexpr Index WORDS_PER_FETCH = 16;
   for (; column < end; column += PANEL) {
     Vec sums[ROWS][VECTORS];
-    auto each = [&](auto body) TURNOUT_LAMBDA {
-      UNROLLED for (int row = 0; row < ROWS; ++row) {
-        UNROLLED for (int v = 0; v < VECTORS; ++v) body(sums[row][v], row, v * LANES);
+    UNROLLED for (auto& row : sums) UNROLLED for (Vec& x : row) x = Vec{};
+    auto each = [&](auto* line, Index stride, auto body) TURNOUT_LAMBDA {
+      UNROLLED for (int row = 0; row < ROWS; ++row, line += stride) {
+        asm("" : "+r"(line));  // Step from row to row, rather than work out and spill every address first.
+        UNROLLED for (int v = 0; v < VECTORS; ++v) body(sums[row][v], line + v * LANES);
       }
     };
-    each([](Vec& x, int, int) TURNOUT_LAMBDA { x = Vec{}; });
 
     Left left = left_rows;
     const Word* right = panels.at(0, column).data;
@@ -66,12 +67,10 @@ void tile(Index column, Index end, Index words, const Left& left_rows, const Rig
     }
 
     if (target.start) {
-      each([from = target.start + column, stride = target.start_stride](Vec& x, int row, int i)
-               TURNOUT_LAMBDA { x += load(from + row * stride + i); });
+      each(target.start + column, target.start_stride, [](Vec& x, auto* from) TURNOUT_LAMBDA { x += load(from); });
     }
     auto store_as = [&](auto* data) TURNOUT_LAMBDA {
-      each([to = data + column, stride = target.stride](Vec& x, int row, int i)
-               TURNOUT_LAMBDA { store(to + row * stride + i, x); });
+      each(data + column, target.stride, [](Vec& x, auto* to) TURNOUT_LAMBDA { store(to, x); });
     };
     PER_WORD<T> == 2 && target.data.is_bf16() ? store_as(target.data.as<BFloat16>())
                                               : store_as(target.data.as<float>());
