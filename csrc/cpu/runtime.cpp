@@ -60,19 +60,28 @@ void run_tasks(Index tasks, void (*body)(Index, const void*), const void* data) 
 }
 
 void* Scratch::reserve(size_t bytes) {
-  if (bytes > bytes_ || EXACT_SIZES) {
-    std::free(std::exchange(data_, nullptr));
-    bytes_ = 0;
+  if (bytes <= bytes_ && !EXACT_SIZES) return data_;
+  release();
+  if (bytes < HUGE_PAGE / 16 || EXACT_SIZES) {
+    if (posix_memalign(&data_, 64, bytes)) throw std::bad_alloc();
+  } else {
+    // In the heap, a lasting block would split the holes that a step's largest tensors leave for the next step's.
+    bytes = round_up(bytes, HUGE_PAGE);
+    void* mapping = mmap(nullptr, bytes + HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (mapping == MAP_FAILED) throw std::bad_alloc();
     // A block that is to stay in the L2 cache spreads evenly over it only if its physical memory is in one piece.
-    bool huge = !EXACT_SIZES && bytes >= HUGE_PAGE / 16;
-    if (huge) bytes = round_up(bytes, HUGE_PAGE);
-    if (posix_memalign(&data_, huge ? HUGE_PAGE : 64, bytes)) throw std::bad_alloc();
+    mapping_ = mapping, data_ = reinterpret_cast<void*>(round_up(uintptr_t(mapping), HUGE_PAGE));
 #ifdef MADV_HUGEPAGE
-    if (huge) madvise(data_, bytes, MADV_HUGEPAGE);
+    madvise(data_, bytes, MADV_HUGEPAGE);
 #endif
-    bytes_ = bytes;
   }
+  bytes_ = bytes;
   return data_;
+}
+
+void Scratch::release() {
+  mapping_ ? void(munmap(mapping_, bytes_ + HUGE_PAGE)) : std::free(data_);
+  mapping_ = data_ = nullptr, bytes_ = 0;
 }
 
 EXPORT(use_threads, ThreadPool)

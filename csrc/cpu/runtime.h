@@ -43,11 +43,12 @@ class Scratch {
     return static_cast<T*>(reserve(std::max<Index>(count, 1) * sizeof(T)));
   }
   float* zeros(Index count) { return static_cast<float*>(std::memset(take<float>(count), 0, count * sizeof(float))); }
-  ~Scratch() { std::free(data_); }
+  ~Scratch() { release(); }
 
  private:
   void* reserve(size_t bytes);
-  void* data_ = nullptr;
+  void release();
+  void *data_ = nullptr, *mapping_ = nullptr;
   size_t bytes_ = 0;
 };
 
