@@ -15,8 +15,9 @@ using __m512bh = __m512i;
   for (int i = 0; i < 16; ++i) result[i] = value; \
   return result
 
-EMULATED unsigned _mm_getcsr() { return 0; }
-EMULATED void _mm_setcsr(unsigned) {}
+// Macros, because clang has these two built in.
+#define _mm_getcsr() 0u
+#define _mm_setcsr(flags) static_cast<void>(flags)
 
 EMULATED __m512 _mm512_max_ps(__m512 a, __m512 b) { EACH_LANE(a, a[i] > b[i] ? a[i] : b[i]); }
 EMULATED __m512 _mm512_min_ps(__m512 a, __m512 b) { EACH_LANE(a, a[i] < b[i] ? a[i] : b[i]); }
