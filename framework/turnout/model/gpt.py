@@ -76,6 +76,11 @@ class GPT(nn.Module):
         """Those that `embed` reads."""
         return [self.tokens] if self.positions is None else [self.tokens, self.positions]
 
+    def add_rows_in_place(self, device_type: str) -> None:
+        """Set `Embedding.in_place` where one process can use it. A GPU would add the rows in no fixed order."""
+        for table in self.tables:
+            table.in_place = device_type == "cpu" and self.precision.reduction == torch.float32
+
     @property
     def projection(self) -> Tensor:
         """The (vocab_size, d_model) output weights. Tied ones are one parameter, which nothing can untie."""

@@ -33,9 +33,7 @@ class LocalModel(ShardedModel):
             # Kernels that can write a gradient in fp32 then do so, and it is never cast.
             for parameter in self._parameters:
                 parameter.grad_dtype = torch.float32
-            # A GPU would add the rows in no fixed order.
-            for table in model.tables:
-                table.in_place = device.type == "cpu"
+        model.add_rows_in_place(device.type)
         replacements = dict(zip(model.parameters(), self._parameters, strict=True))
         for module in model.modules():
             for name, meta in list(module.named_parameters(recurse=False)):

@@ -143,11 +143,10 @@ def _forward_backward(plan: Plan, model: GPT, blocks: Sequence[nn.Module], share
     context = replace(model.context(batch), stream_positions=batch.positions[:, : share.rows].contiguous())
     # Untied here: autograd adds a tied table's two gradients in place, but not those of fake tensors.
     projection = _fake_parameter(model.projection.shape, model.projection, model, share)
-    if (plan.world.size, plan.device.type, share.gradient) == (1, "cpu", torch.float32):
-        for table in model.tables:
-            table.in_place = True
-        if plan.shape.tie_embeddings:  # Its rows go to the gradient that the loss has left.
-            model.tokens.weight.grad = torch.empty(model.tokens.weight.shape)
+    if plan.world.size == 1:
+        model.add_rows_in_place(plan.device.type)
+    if model.tokens.in_place and plan.shape.tie_embeddings:  # Its rows go to the gradient that the loss has left.
+        model.tokens.weight.grad = torch.empty(model.tokens.weight.shape)
     phases: list[Phase] = []
 
     def ends_a_piece(x: Tensor) -> Tensor:
