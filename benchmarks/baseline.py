@@ -19,7 +19,7 @@ from torch.nn import functional as F
 
 import turnout
 from turnout.api import DTYPES
-from turnout.hardware import find_device, peak_memory
+from turnout.base.hardware import find_device, peak_memory
 
 
 @dataclass(frozen=True)

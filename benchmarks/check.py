@@ -10,8 +10,8 @@ from pathlib import Path
 
 import turnout
 from tests.support.measuring import tensor_peak, write_tokens
+from turnout.base.units import size
 from turnout.testing.ranks import run_ranks
-from turnout.units import size
 
 KEYS = ("model.n_layers", "model.n_heads", "model.d_model", "model.seq_len", "model.vocab_size", "train.global_batch")
 SHAPES = {

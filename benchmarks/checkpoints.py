@@ -9,11 +9,11 @@ from pathlib import Path
 
 import turnout
 from tests.support.commands import write_recipe
-from turnout.hardware import World, find_device
+from turnout.base.hardware import World, find_device
+from turnout.checkpoints.format import list_checkpoints, newest_whole
+from turnout.checkpoints.saver import Saver
+from turnout.launch.folder import RunFolder
 from turnout.recipe.recipe import load_recipe
-from turnout.runs.checkpoint import list_checkpoints, newest_whole
-from turnout.runs.folder import RunFolder
-from turnout.runs.saver import Saver
 from turnout.training.assembly import assemble
 from turnout.training.plan import make_plan
 

@@ -27,12 +27,12 @@ from baseline import Shape
 from gpu import attention, kernels
 
 from turnout.api import Precision
-from turnout.hardware import find_device
+from turnout.base.hardware import find_device
 from turnout_plugins.kernels import cuda
 
 ROOT = Path(__file__).parents[1]
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-rfs", "--disable-warnings", "-p", "no:cacheprovider"]
-TESTS = ["tests/gpu", "tests/inference/test_on_gpu.py", "tests/mesh/test_context.py", "tests/data/test_loader.py"]
+TESTS = ["tests/gpu", "tests/commands/test_on_gpu.py", "tests/mesh/test_context.py", "tests/data/test_loader.py"]
 PARTS = ["tests", "kernels", "attention", "steps"]
 
 

@@ -25,7 +25,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import turnout
 from turnout.api import World
-from turnout.hardware import find_device, peak_memory
+from turnout.base.hardware import find_device, peak_memory
 from turnout.recipe.recipe import load_recipe
 from turnout.testing.ranks import run_ranks
 from turnout.training.assembly import assemble

@@ -23,7 +23,7 @@ import torch
 from baseline import Shape
 
 from turnout.api import DTYPES
-from turnout.hardware import find_device
+from turnout.base.hardware import find_device
 
 RIVALS = {"eager": [], "compiled": ["--compile"], "allocator": ["--keep-memory"], "transformers": ["--transformers"]}
 DEFAULT_SHAPES = {"cpu": ["tiny", "small", "small-dropout", "wide-vocab", "gpt2"], "cuda": ["gpu-124m", "gpu-1b"]}

@@ -5,11 +5,11 @@ import pkgutil
 from pathlib import Path
 
 from turnout import api
-from turnout.data.settings import SourceSettings
-from turnout.plugins.hooks import CONTRACTS, Hooks
-from turnout.plugins.registry import Registry
-from turnout.recipe.reference import describe_options, summary_of
+from turnout.recipe.data_settings import SourceSettings
+from turnout.recipe.descriptions import describe_options, summary_of
 from turnout.recipe.settings import SECTIONS, Settings
+from turnout.registry.discovery import Registry
+from turnout.registry.hooks import CONTRACTS, Hooks
 
 NOTICE = "<!-- Written by docs/generate.py from the code. Change the code, then run `make docs`. -->"
 RUNTIME = {

@@ -8,7 +8,7 @@ from gpu.timing import backward_of, seconds
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from turnout.api import Mask, Precision, UserError
-from turnout.hardware import find_device
+from turnout.base.hardware import find_device
 from turnout_plugins.blocks.standard import Standard
 
 CHOICES = {

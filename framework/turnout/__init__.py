@@ -3,15 +3,29 @@
 Importing this package does not import torch. What a plugin's components need is in `turnout.api`.
 """
 
-from turnout.comparison import compare, compare_runs
-from turnout.data import prepare
-from turnout.errors import RunError, UserError
-from turnout.inference.commands import Evaluation, evaluate, export, generate, load_model
-from turnout.plugins.hooks import Component, hookimpl
-from turnout.preflight import check
-from turnout.runs.process import tune_process
-from turnout.runs.report import Summary
-from turnout.runs.train import train
+__lazy_modules__ = [
+    "turnout.commands.check",
+    "turnout.commands.compare",
+    "turnout.commands.evaluate",
+    "turnout.commands.export",
+    "turnout.commands.generate",
+    "turnout.commands.prepare",
+    "turnout.commands.train",
+    "turnout.launch.process",
+    "turnout.launch.reporter",
+]
+
+from turnout.base.errors import RunError, UserError
+from turnout.commands.check import check
+from turnout.commands.compare import compare, compare_runs
+from turnout.commands.evaluate import Evaluation, evaluate
+from turnout.commands.export import export
+from turnout.commands.generate import generate, load_model
+from turnout.commands.prepare import prepare
+from turnout.commands.train import train
+from turnout.launch.process import tune_process
+from turnout.launch.reporter import Summary
+from turnout.registry.hooks import Component, hookimpl
 
 __all__ = [
     "Component",

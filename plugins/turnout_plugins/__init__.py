@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from turnout import Component, hookimpl
+from turnout_plugins.sources import turnout_source as turnout_source
 
 
 def _component(name: str, summary: str, target: str, *aliases: str) -> Component:
@@ -62,16 +63,6 @@ def turnout_schedule() -> Iterable[Component]:
     yield _component("cosine", "Warm-up, then half a cosine", "schedules:Cosine")
     yield _component("wsd", "Warm-up, a stable phase, then linear decay", "schedules:WarmupStableDecay")
     yield _component("constant", "Warm-up, then the peak rate", "schedules:Constant")
-
-
-@hookimpl
-def turnout_source() -> Iterable[Component]:
-    yield _component("text", "Text, JSON Lines or Parquet, tokenized once and cached", "sources.text:Text")
-    yield _component("prepared", "A folder written by `turnout prepare`", "sources.prepared:Prepared")
-    yield _component("npy", "One-dimensional NumPy arrays of token ids", "sources.npy:Npy")
-    yield _component("bin", "nanoGPT's raw token files, and llm.c's headed ones", "sources.bin:Bin")
-    yield _component("mds", "MosaicML MDS folders with a column of tokens", "sources.mds:Mds")
-    yield _component("stdlib", "Text from Python's standard library, for trying things out", "sources.stdlib:Stdlib")
 
 
 @hookimpl

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from tests.support.models import FLOAT64, LLAMA, local_model, random_batch, relative_error, small_shape
 from turnout import UserError
 from turnout.api import Precision
-from turnout.hardware import find_device
+from turnout.base.hardware import find_device
 from turnout_plugins.blocks.optimized import Optimized
 from turnout_plugins.blocks.standard import Standard
 from turnout_plugins.losses.fused import FusedCrossEntropy

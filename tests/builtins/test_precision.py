@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from turnout.hardware import GPUS
+from turnout.base.hardware import GPUS
 from turnout_plugins.precision import Custom, Default, Full, Pure
 
 WIDE, NARROW = torch.float32, torch.bfloat16

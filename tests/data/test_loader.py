@@ -7,10 +7,10 @@ import torch
 
 from tests.support.data import CPU, batches_of, opened, prose, write_jsonl, write_npy, write_tokenizer
 from turnout import UserError
+from turnout.base.hardware import World
+from turnout.contracts.batch import IGNORE
 from turnout.data import corpus, loader
 from turnout.data.loader import validation_batches
-from turnout.hardware import World
-from turnout.model.batch import IGNORE
 from turnout.model.random import sample_keys
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.support.data import batches_of, opened, write_npy
-from turnout.hardware import World
+from turnout.base.hardware import World
 
 SIZES = (7, 100, 31)
 

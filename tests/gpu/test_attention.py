@@ -3,7 +3,7 @@ import torch
 
 from tests.support.attention import assert_matches_dense, attention_inputs, document_starts, masks
 from turnout.api import Mask, Precision
-from turnout.hardware import find_device
+from turnout.base.hardware import find_device
 from turnout_plugins.blocks.standard import Standard
 
 INPUTS = {

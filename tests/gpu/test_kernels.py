@@ -3,7 +3,7 @@ import torch
 
 from tests.support.cuda_cases import BF16, CASES, FP32, assert_close, dropout_arguments, random
 from turnout.api import Precision, dropout_mask
-from turnout.hardware import find_device
+from turnout.base.hardware import find_device
 from turnout_plugins.kernels import activation, cross_entropy, cuda, norm, rope
 
 

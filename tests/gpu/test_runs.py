@@ -9,7 +9,7 @@ import turnout
 from tests.support import commands
 from tests.support.commands import losses, read_metrics, write_recipe
 from tests.support.models import random_batch
-from turnout.hardware import World, find_device
+from turnout.base.hardware import World, find_device
 from turnout.recipe.recipe import load_recipe
 from turnout.training.assembly import assemble
 from turnout.training.plan import make_plan

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.models import relative_error
 from turnout.api import IGNORE, Head, Precision
-from turnout.hardware import find_device
+from turnout.base.hardware import find_device
 from turnout_plugins.losses.fused import FusedCrossEntropy
 from turnout_plugins.losses.plain import cross_entropy
 

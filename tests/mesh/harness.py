@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from tests.support.models import LLAMA, random_batch, relative_error, small_shape
 from turnout.api import IGNORE, BlockBuilder, LossBuilder, Mixin, Objective, Precision, World
-from turnout.hardware import find_device
+from turnout.base.hardware import find_device
 from turnout.model.initial import distributions, initialize, model_on_meta
 from turnout.training.assembly import recomputed
 from turnout_plugins.blocks.optimized import Optimized

@@ -139,7 +139,7 @@ def test_layouts_and_one_process_import_none_of_the_distributed_packages():
 import sys
 from tests.support.models import small_shape
 from turnout.api import Precision, World
-from turnout.hardware import find_device
+from turnout.base.hardware import find_device
 from turnout_plugins.mesh.builder import FSDP
 
 FSDP(pp=2, cp=2).layout(World(64, 8), small_shape(), None)

@@ -14,9 +14,9 @@ from torch.utils._pytree import tree_leaves
 from tests.mesh.blocks import IrregularBuilder
 from tests.mesh.harness import FAST, Case, assert_same_as_one_process, build, observe_all, step
 from turnout.api import Mixin
-from turnout.hardware import find_device
+from turnout.base.collective import sum_over_ranks
+from turnout.base.hardware import find_device
 from turnout.testing.ranks import run_ranks
-from turnout.training.collective import sum_over_ranks
 from turnout.training.optimizer import MixedOptimizer
 from turnout_plugins.mixins import FP16
 from turnout_plugins.optimizers.adamw import AdamW

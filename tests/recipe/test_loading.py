@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from turnout import UserError
-from turnout.recipe.layers import built_in_recipes
+from turnout.recipe.merging import built_in_recipes
 from turnout.recipe.recipe import load_recipe
 
 

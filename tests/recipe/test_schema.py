@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from tests.support.commands import turnout
-from turnout.recipe.layers import built_in_recipes
+from turnout.recipe.merging import built_in_recipes
 
 
 @pytest.fixture(scope="module")

@@ -10,9 +10,9 @@ import torch
 import zstandard
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
+from turnout.base.hardware import World
 from turnout.data.corpus import open_data
 from turnout.data.loader import training_batches
-from turnout.hardware import World
 from turnout.recipe.recipe import load_recipe
 
 CPU = torch.device("cpu")

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile
 
 from turnout.api import Batch, World
-from turnout.hardware import find_device
+from turnout.base.hardware import find_device
 from turnout.recipe.recipe import load_recipe
 from turnout.training.assembly import assemble
 from turnout.training.plan import make_plan

@@ -2,7 +2,7 @@ import pytest
 
 from tests.support.commands import turnout
 from tests.testing import faulty
-from turnout.plugins.registry import Registry
+from turnout.registry.discovery import Registry
 from turnout.testing import assert_conforms, check_component, load_component
 
 BUILT_INS = [

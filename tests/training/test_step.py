@@ -9,7 +9,7 @@ from tests.support.commands import read_metrics, with_schedule, write_recipe
 from tests.support.models import FLOAT64, local_model, random_batch, relative_error
 from turnout import RunError, UserError, train
 from turnout.api import IGNORE, Batch, World
-from turnout.hardware import find_device
+from turnout.base.hardware import find_device
 from turnout.recipe.recipe import load_recipe
 from turnout.training.assembly import assemble
 from turnout.training.plan import make_plan

@@ -1,5 +1,7 @@
 """The command line. Each command is a function in a module of its own, which imports torch only when it runs."""
 
+__lazy_modules__ = ["importlib.metadata"]
+
 import atexit
 import gc
 import io
@@ -10,21 +12,21 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
+from importlib.metadata import version
 from typing import Annotated, Any, NoReturn
 
 import typer
 
-from turnout.errors import RunError, UserError
-from turnout.runs.launcher import end_with_launcher, hand_back_failure
-from turnout.terminal import printable
+from turnout.base.errors import RunError, UserError
+from turnout.base.terminal import printable
+from turnout.cli.plugins import plugins as plugin_commands
+from turnout.launch.launcher import end_with_launcher, hand_back_failure
 
 COMMANDS = ("train", "check", "compare", "samples", "prepare", "eval", "generate", "export", "schema")
 
 
 def _version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
-
         print(f"turnout {version('turnout')}")
         raise typer.Exit
 
@@ -36,12 +38,10 @@ def _options(
 
 
 def application() -> typer.Typer:
-    from turnout.cli.plugins import plugins
-
     app = typer.Typer(callback=_options, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     for name in COMMANDS:
         app.command(name)(getattr(import_module(f"turnout.cli.{name}"), name))
-    app.add_typer(plugins, name="plugins")
+    app.add_typer(plugin_commands, name="plugins")
     return app
 
 

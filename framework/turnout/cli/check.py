@@ -1,12 +1,16 @@
 """`turnout check`"""
 
+__lazy_modules__ = ["turnout.commands.check.wording", "turnout.launch.display"]
+
 from typing import Annotated
 
 import typer
 
-from turnout import preflight
+import turnout
+from turnout.base.errors import UserError
 from turnout.cli.arguments import JsonOption, NprocOption, OverridesArgument, RecipeArgument
-from turnout.errors import UserError
+from turnout.commands.check.wording import rows
+from turnout.launch.display import reporter_for_stdout
 
 
 def check(
@@ -19,10 +23,7 @@ def check(
     as_json: JsonOption = False,
 ) -> None:
     """Validate a recipe and size its run, for a cluster that need not be here."""
-    from turnout.preflight.display import rows
-    from turnout.runs.display import reporter_for_stdout
-
-    found = preflight.check(recipe, *(overrides or ()), nodes=nodes, nproc=nproc, gpu=gpu, memory=memory)
+    found = turnout.check(recipe, *(overrides or ()), nodes=nodes, nproc=nproc, gpu=gpu, memory=memory)
     if as_json:
         print(found.to_json())
     else:

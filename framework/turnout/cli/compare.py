@@ -1,14 +1,17 @@
 """`turnout compare`"""
 
+__lazy_modules__ = ["turnout.launch.folder"]
+
 import signal
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from turnout import comparison
+import turnout
+from turnout.base.errors import Interrupted, UserError
 from turnout.cli.arguments import NprocOption
-from turnout.errors import Interrupted, UserError
+from turnout.launch.folder import RunFolder
 
 
 def compare(
@@ -36,11 +39,11 @@ def compare(
     first, *others = arguments
     try:
         if not _names_runs(first, others, varied=bool(vary) or seeds > 1):
-            result = comparison.compare(first, *others, vary=vary or (), out=out, nproc=nproc, seeds=seeds)
+            result = turnout.compare(first, *others, vary=vary or (), out=out, nproc=nproc, seeds=seeds)
         elif vary or nproc > 1 or seeds > 1:
             raise UserError(f"{first} is a run folder, and --vary, --nproc and --seeds need a recipe. Leave them out.")
         else:
-            result = comparison.compare_runs(*arguments, out=out)
+            result = turnout.compare_runs(*arguments, out=out)
     except KeyboardInterrupt as interruption:
         typer.echo("Stopped. The same command resumes the comparison.", err=True)
         number = interruption.signal_number if isinstance(interruption, Interrupted) else signal.SIGINT
@@ -52,7 +55,5 @@ def compare(
 def _names_runs(first: str, others: list[str], *, varied: bool) -> bool:
     """A folder may share its name with a built-in recipe, so where something is varied only a run counts."""
     if varied:
-        from turnout.runs.folder import RunFolder
-
         return RunFolder(Path(first)).metrics.exists()
     return any(Path(word).is_dir() or "=" not in word for word in others) or Path(first).is_dir()

@@ -8,10 +8,10 @@ from typing import Annotated
 
 import typer
 
+import turnout
+from turnout.base.environment import meeting_place
 from turnout.cli.arguments import JsonOption, NprocOption, OverridesArgument
-from turnout.inference.commands import evaluate
-from turnout.runs.launcher import meeting_place
-from turnout.runs.process import tune_process
+from turnout.launch.process import tune_process
 
 ModelArgument = Annotated[
     str, typer.Argument(metavar="RUN", help="A run folder, one of its checkpoints, or a Hugging Face model.")
@@ -23,7 +23,7 @@ def eval(
 ) -> None:
     """Compute a model's exact loss, perplexity and bits per byte on data.val."""
     tune_process()
-    result = evaluate(run, *(overrides or ()), nproc=nproc)
+    result = turnout.evaluate(run, *(overrides or ()), nproc=nproc)
     if meeting_place() is not None or os.environ.get("RANK", "0") != "0":
         return
     if as_json:

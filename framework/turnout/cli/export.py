@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from turnout.inference import commands
-from turnout.terminal import printable
+import turnout
+from turnout.base.terminal import printable
 
 
 def export(
@@ -18,6 +18,6 @@ def export(
     ] = "auto",
 ) -> None:
     """Write a run as a Hugging Face model folder, with its tokenizer."""
-    config = commands.export(run, folder, dtype=dtype, tokenizer=tokenizer)
+    config = turnout.export(run, folder, dtype=dtype, tokenizer=tokenizer)
     size = sum(path.stat().st_size for path in folder.iterdir())
     print(printable(f"{folder}: {config['architectures'][0]} in {config['dtype']}, {size / 1e6:,.1f} MB"))

@@ -7,11 +7,12 @@ from typing import Annotated
 
 import typer
 
+import turnout
+from turnout.base.terminal import printable
 from turnout.cli.arguments import OverridesArgument
 from turnout.cli.eval import ModelArgument
-from turnout.inference.commands import MAX_TOKENS, load_model
-from turnout.runs.process import tune_process
-from turnout.terminal import printable
+from turnout.launch.process import tune_process
+from turnout.model.generation.sampling import MAX_TOKENS
 
 
 def generate(
@@ -27,7 +28,7 @@ def generate(
 ) -> None:
     """Print a prompt, and a model's continuation of it as it is sampled."""
     tune_process()
-    pieces = load_model(run, *(overrides or ())).stream(
+    pieces = turnout.load_model(run, *(overrides or ())).stream(
         prompt,
         max_tokens=max_tokens,
         temperature=temperature,

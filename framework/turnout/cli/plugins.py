@@ -1,13 +1,18 @@
 """`turnout plugins`: list, describe, scaffold and test components."""
 
+__lazy_modules__ = ["turnout.recipe.descriptions", "turnout.registry.scaffold", "turnout.testing"]
+
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from turnout.plugins.hooks import CONTRACTS
-from turnout.plugins.registry import Registry
-from turnout.terminal import printable
+from turnout.base.terminal import printable
+from turnout.recipe.descriptions import describe_options, summary_of
+from turnout.registry.discovery import Registry
+from turnout.registry.hooks import CONTRACTS
+from turnout.registry.scaffold import write_package
+from turnout.testing import check_component, load_component
 
 plugins = typer.Typer()
 
@@ -49,8 +54,6 @@ def listing(context: typer.Context, files: Files = None) -> None:
 @plugins.command()
 def show(kind: Kind, name: Name, files: Files = None) -> None:
     """Describe a component and its options."""
-    from turnout.recipe.reference import describe_options, summary_of
-
     offer = registry_with(files).find(kind.lower(), name)
     options = offer.load()
     typer.secho(printable(f"{offer.kind}: {offer.qualified_name}"), bold=True)
@@ -65,8 +68,6 @@ def show(kind: Kind, name: Name, files: Files = None) -> None:
 @plugins.command()
 def new(kind: Kind, name: Annotated[str, typer.Argument(metavar="NAME", help="The component's name.")]) -> None:
     """Write ./NAME, an installable package with a working component and its tests."""
-    from turnout.plugins.scaffold import write_package
-
     write_package(kind.lower(), name, Path())
     print(f"Wrote ./{name}. To try it:\n\n  pip install -e ./{name}\n  turnout plugins verify {kind} {name}")
     print(f"  turnout train quickstart {kind}={name} run_dir=runs/{name}")
@@ -80,8 +81,6 @@ def verify(
     files: Files = None,
 ) -> None:
     """Test a component against its kind's contract. Exits with 1 if it fails."""
-    from turnout.testing import check_component, load_component
-
     component, failed = load_component(kind.lower(), name, *(options or ()), registry=registry_with(files)), False
     for finding in check_component(component):
         failed |= finding.problem is not None

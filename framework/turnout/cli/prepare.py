@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import turnout
-from turnout.terminal import printable
+from turnout.base.terminal import printable
 
 
 def prepare(

@@ -1,12 +1,25 @@
 """`turnout samples`."""
 
+__lazy_modules__ = [
+    "turnout.base.hardware",
+    "turnout.contracts.partitioner",
+    "turnout.data.loader",
+    "turnout.recipe.recipe",
+    "turnout.training.plan",
+]
+
 import json
 from typing import Annotated, Any
 
 import typer
 
+from turnout.base.hardware import World, find_device
+from turnout.base.terminal import printable
 from turnout.cli.arguments import JsonOption, NprocOption, OverridesArgument, RecipeArgument
-from turnout.terminal import printable
+from turnout.contracts.partitioner import INITIAL_NODES
+from turnout.data.loader import read_samples
+from turnout.recipe.recipe import load_recipe
+from turnout.training.plan import make_plan
 
 
 def samples(
@@ -22,12 +35,6 @@ def samples(
     as_json: JsonOption = False,
 ) -> None:
     """Show which samples each data rank reads at a step."""
-    from turnout.contracts.partitioner import INITIAL_NODES
-    from turnout.data.loader import read_samples
-    from turnout.hardware import World, find_device
-    from turnout.recipe.recipe import load_recipe
-    from turnout.training.plan import make_plan
-
     # The device decides nothing about samples, so any will do.
     plan = make_plan(load_recipe(recipe, overrides or ()), World(nodes, nproc), find_device("cpu"))
     ranks, tokenizer = plan.layout.data, plan.data.tokenizer

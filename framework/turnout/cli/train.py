@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 import turnout
+from turnout.base.errors import Interrupted
 from turnout.cli.arguments import NprocOption, OverridesArgument, RecipeArgument
-from turnout.errors import Interrupted
 
 
 def train(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from turnout.model.batch import Context, Mask
+from turnout.contracts.batch import Context, Mask
 
 
 def unpack(qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -47,7 +47,7 @@ class AttentionBackend(ABC):
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask) -> Tensor:
         """The output, with a gradient."""
-        out: Tensor = _Attend.apply(self, query, key, value, mask)  # type: ignore[no-untyped-call]
+        out: Tensor = _Attend.apply(self, query, key, value, mask)
         return out
 
     def attend_packed(self, qkv: Tensor, mask: Mask) -> Tensor:

@@ -8,12 +8,12 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from turnout.base.hardware import Device
 from turnout.contracts.attention import Attention, AttentionBackend
 from turnout.contracts.resolvable import Resolvable
-from turnout.hardware import Device
+from turnout.contracts.shape import ModelShape
 from turnout.model.attention import TorchAttention
 from turnout.model.layers import Dropout, Norm
-from turnout.model.shape import ModelShape
 
 STANDARD_LAYOUT = "standard"
 """The parameter names and meaning of the built-in blocks, which import and export understand."""

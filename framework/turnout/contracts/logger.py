@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from turnout.plugins.options import Options
+from turnout.contracts.options import Options
 
 
 @dataclass(frozen=True)

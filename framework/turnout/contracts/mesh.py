@@ -6,19 +6,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from turnout.arithmetic import portion
+from turnout.base.arithmetic import portion
+from turnout.base.hardware import Device, World
 from turnout.contracts.attention import AttentionBackend
+from turnout.contracts.batch import Batch
 from turnout.contracts.block import Split
 from turnout.contracts.mixin import Mixin
+from turnout.contracts.options import Options
 from turnout.contracts.precision import Precision
-from turnout.hardware import Device, World
-from turnout.model.batch import Batch
-from turnout.model.shape import ModelShape
-from turnout.plugins.options import Options
+from turnout.contracts.shape import ModelShape
+from turnout.contracts.weight import Weight
 
 if TYPE_CHECKING:
     from turnout.model.gpt import GPT
@@ -56,43 +57,6 @@ class Layout:
         """The micro-batches of a step: one for each stage at least, and in equal rounds where stages interleave."""
         counts = count(max(least, self.stages))
         return next(n for n in counts if self.stages_per_rank == 1 or n % (n // self.stages) == 0)
-
-
-@dataclass(frozen=True, eq=False)
-class Weight:
-    """One rank's box of a stored fp32 parameter: all that initialization, optimizers and checkpoints see."""
-
-    name: str
-    shape: tuple[int, ...]
-    """Of the whole parameter."""
-    values: Tensor
-    """The box, as a plain tensor that shares the stored weights' memory. It may be empty."""
-    offset: tuple[int, ...]
-    """Where the box starts in the whole parameter."""
-    owned: bool = True
-    """Of the ranks that hold the same box, exactly one owns it: that one counts it and saves it."""
-    trainable: bool = True
-    """False for a parameter that its module froze. Its gradient is zero, and no optimizer may move it."""
-
-    def part(self, whole: Tensor) -> Tensor:
-        """This rank's box of a tensor that has the whole parameter's shape."""
-        return whole[tuple(slice(a, a + n) for a, n in zip(self.offset, self.values.shape, strict=True))]
-
-    @property
-    def holders(self) -> int:
-        """The ranks that run this weight's layer. An optimizer that needs whole tensors can share its work among them.
-
-        All of them must make the same calls of `gather` and `scatter`, with a `holder` from 0 up to this number.
-        """
-        return 1
-
-    def gather(self, box: Tensor, holder: int) -> Tensor | None:
-        """The whole tensor from each rank's box of it, on one holder. The others get None."""
-        return box
-
-    def scatter(self, whole: Tensor | None, box: Tensor, holder: int) -> None:
-        """Fill each rank's box from the whole tensor that one holder has."""
-        box.copy_(cast(Tensor, whole))
 
 
 @dataclass(frozen=True)

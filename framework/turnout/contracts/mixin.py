@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from turnout.contracts.options import Options
 from turnout.contracts.precision import Precision
-from turnout.plugins.options import Options
 
 
 class Mixin:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
-from turnout.contracts.mesh import Weight
 from turnout.contracts.precision import Precision
 from turnout.contracts.resolvable import Resolvable
+from turnout.contracts.weight import Weight
 
 
 class Optimizer(ABC):

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from turnout.hardware import World
-from turnout.plugins.options import Options
+from turnout.base.hardware import World
+from turnout.contracts.options import Options
 
 INITIAL_NODES = "initial_nodes"
 """The key under which a state keeps the node count of the run's first launch, if it needs that."""

@@ -6,8 +6,8 @@ from typing import Literal
 
 import torch
 
-from turnout.hardware import Device
-from turnout.plugins.options import Options
+from turnout.base.hardware import Device
+from turnout.contracts.options import Options
 
 DtypeName = Literal["bf16", "fp16", "fp32"]
 DTYPES: dict[DtypeName, torch.dtype] = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}

@@ -2,9 +2,9 @@
 
 from typing import Self
 
+from turnout.base.hardware import Device
+from turnout.contracts.options import Options
 from turnout.contracts.precision import Precision
-from turnout.hardware import Device
-from turnout.plugins.options import Options
 
 
 class Resolvable(Options):

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 
-from turnout.plugins.options import Options
+from turnout.contracts.options import Options
 
 
 class Schedule(Options):

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from turnout.data.tokenizer import Tokenizer
-from turnout.plugins.options import Options
+from turnout.contracts.options import Options
+from turnout.contracts.tokenizer import Tokenizer
 
 Ids = NDArray[np.integer]
 """Token ids, in any integer dtype."""

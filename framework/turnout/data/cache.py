@@ -1,5 +1,7 @@
 """Work on data that is done once: by one process while the others wait, and again only if its input changes."""
 
+__lazy_modules__ = ["filelock"]
+
 import hashlib
 import os
 from collections.abc import Callable
@@ -7,9 +9,11 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import IO, Any
 
-from turnout.data.files import reading, signature
-from turnout.errors import UserError
-from turnout.locations import cache_folder
+from filelock import FileLock
+
+from turnout.base.errors import UserError
+from turnout.base.locations import cache_folder
+from turnout.base.storage import reading, signature
 
 _ALWAYS_HASHED_BYTES = 2**24
 
@@ -40,8 +44,6 @@ def _write_whole(path: Path, write: Callable[[IO[bytes]], object]) -> None:
 
 def lock(path: Path) -> AbstractContextManager[Any]:
     """Held by one process at a time. Its file is in the cache, so it leaves nothing at `path`."""
-    from filelock import FileLock
-
     return FileLock(cache_folder("locks") / hash_of(path.resolve()))
 
 

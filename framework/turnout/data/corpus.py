@@ -6,14 +6,15 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
+from turnout.base.errors import UserError
+from turnout.base.hardware import World
 from turnout.contracts.partitioner import Partitioner, Sampling
 from turnout.contracts.source import TokenStream
+from turnout.contracts.tokenizer import Tokenizer
+from turnout.data.agreement import agreed_tokenizer
 from turnout.data.mixture import Mixture, turns
-from turnout.data.sources import Entry, agreed_tokenizer, blame, find_entries
+from turnout.data.sources import Entry, blame, find_entries
 from turnout.data.span import MAX_SCANNED_TOKENS, Span, Survey, survey
-from turnout.data.tokenizer import Tokenizer
-from turnout.errors import UserError
-from turnout.hardware import World
 from turnout.recipe.recipe import Recipe
 
 _MAX_VOCABULARY = 2**24
@@ -52,6 +53,10 @@ class Data:
     @property
     def mask_documents(self) -> bool:
         return self.recipe.settings.data.mask_documents
+
+    def record(self) -> dict[str, Any]:
+        """What a checkpoint keeps about this data, as JSON values."""
+        return {"train": self.fingerprint}
 
     def partitioner(self, ranks: World, state: dict[str, Any]) -> Partitioner:
         """The recipe's partitioner on this data, for these data ranks. `state` is empty in a new run."""

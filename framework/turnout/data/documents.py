@@ -14,9 +14,9 @@ from typing import IO, Any
 import zstandard
 from pydantic import field_validator
 
-from turnout.data.files import reading
-from turnout.errors import UserError, suggestion
-from turnout.plugins.options import Options
+from turnout.base.errors import UserError, suggestion
+from turnout.base.storage import reading
+from turnout.contracts.options import Options
 
 Fragment = tuple[str, bool]
 """Some text, and whether a document ends with it."""

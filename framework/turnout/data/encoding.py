@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from turnout.contracts.source import Ids
+from turnout.contracts.tokenizer import Tokenizer
 from turnout.data.documents import Fragment
-from turnout.data.tokenizer import Tokenizer
 
 PIECE_CHARACTERS = 2**13
 _CONTEXT = 48

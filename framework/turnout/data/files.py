@@ -1,13 +1,12 @@
 """From a path that a user typed to the files that it stands for."""
 
 import glob
-import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 
-from turnout.errors import UserError
+from turnout.base.errors import UserError
+from turnout.base.storage import reading
 
 _SPLIT = re.compile(r"(?<![a-z])(?:(train)(?:ing)?|val|valid|validation|test)(?![a-z])")
 
@@ -53,20 +52,3 @@ def refuse_mixed_splits(path: Path, files: Sequence[Path]) -> None:
             f"{held_out[0].relative_to(path)}. Name one kind with a glob, such as '{path / '*train*'}', "
             f"or all of them with '{path / '*'}'."
         )
-
-
-def signature(path: Path) -> tuple[int, ...]:
-    """What changes whenever a file is written, even by a tool that sets its modification time back."""
-    with reading(path):
-        status = path.stat()
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Report a failure to read as the user's to mend."""
-    try:
-        yield
-    except OSError as error:
-        name = os.fsdecode(error.filename or path)
-        raise UserError(f"Cannot read {name}: {error.strerror or error}.") from error

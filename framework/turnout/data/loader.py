@@ -17,12 +17,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from turnout.base.errors import RunError
+from turnout.base.hardware import World
+from turnout.contracts.batch import IGNORE, Batch
 from turnout.contracts.partitioner import Partitioner
 from turnout.data.corpus import Data
 from turnout.data.span import Span
-from turnout.errors import RunError
-from turnout.hardware import World
-from turnout.model.batch import IGNORE, Batch
 from turnout.model.random import sample_keys
 
 _TOKENS_PER_READ = 2**17

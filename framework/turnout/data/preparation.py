@@ -7,14 +7,16 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from turnout.base.errors import UserError
+from turnout.base.locations import cache_folder
+from turnout.base.storage import reading
 from turnout.contracts.source import TokenStream
+from turnout.contracts.tokenizer import Tokenizer
 from turnout.data.cache import content_hash, hash_of, lock
 from turnout.data.documents import TextFormat, suffixes
-from turnout.data.files import list_files, reading, refuse_mixed_splits
+from turnout.data.files import list_files, refuse_mixed_splits
 from turnout.data.prepared import MANIFEST, UNFINISHED, VERSION, Manifest, open_prepared, read_manifest, write_prepared
-from turnout.data.tokenizer import Tokenizer, load_tokenizer
-from turnout.errors import UserError
-from turnout.locations import cache_folder
+from turnout.data.tokenizer import load_tokenizer
 
 
 def prepare_text(inputs: Sequence[str | Path], out: str | Path, tokenizer: str, field: str, encoding: str) -> Manifest:

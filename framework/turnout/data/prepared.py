@@ -13,14 +13,15 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
 
+from turnout.base.errors import UserError
+from turnout.base.progress import progress
+from turnout.base.storage import reading, signature
 from turnout.contracts.source import TokenStream
+from turnout.contracts.tokenizer import DEFINITION, FILES, Tokenizer
 from turnout.data.documents import TextFormat, read_documents
 from turnout.data.encoding import Run, encode_documents
-from turnout.data.files import reading, signature
-from turnout.data.progress import progress
 from turnout.data.streams import TokenFile
-from turnout.data.tokenizer import DEFINITION, FILES, Tokenizer, load_tokenizer
-from turnout.errors import UserError
+from turnout.data.tokenizer import load_tokenizer
 
 VERSION = 1
 MANIFEST, UNFINISHED = "prepared.json", "prepared.unfinished"

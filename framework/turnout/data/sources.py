@@ -1,20 +1,20 @@
-"""From a recipe's `data.train` and `data.val` to the sources that read them, and to the run's one tokenizer."""
+"""From a recipe's `data.train` and `data.val` to the sources that read them."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from turnout.base.errors import UserError
 from turnout.contracts.source import Claim, DataSource, TokenStream
+from turnout.contracts.tokenizer import Tokenizer
 from turnout.data.files import list_files
-from turnout.data.settings import SourceSettings
-from turnout.data.tokenizer import Tokenizer, load_tokenizer
-from turnout.errors import UserError
-from turnout.plugins.registry import Registry
+from turnout.recipe.data_settings import SourceSettings
 from turnout.recipe.document import Node
-from turnout.recipe.layers import as_component, as_list
+from turnout.recipe.merging import as_component, as_list
 from turnout.recipe.recipe import Recipe
 from turnout.recipe.validation import validate
+from turnout.registry.discovery import Registry
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,29 +87,3 @@ def _claimant(path: Path, registry: Registry) -> type[DataSource]:
         names = " or ".join(claims[surest])
         raise UserError(f"{path} could be read by {names}. Choose one with {{path: ..., source: ...}}.")
     return next(iter(claims[surest].values()))
-
-
-def agreed_tokenizer(recipe: Recipe, entries: Sequence[Entry], of_model: Tokenizer | None) -> Tokenizer | None:
-    """The tokenizer that the model, the recipe and the data name, if any does. They must all name the same."""
-    named = [] if of_model is None else [("the model has", of_model)]
-    if (reference := recipe.settings.data.tokenizer).lower() != "auto":
-        try:
-            named.append(("data.tokenizer is", load_tokenizer(reference)))
-        except UserError as error:
-            raise recipe.error("data.tokenizer", str(error)) from error
-    for entry in entries:
-        with blame(entry.node, entry.key):
-            if (recorded := entry.source.recorded_tokenizer()) is not None:
-                named.append((f"{entry.key} ({entry.node.origin.label}) was prepared with", recorded))
-    if not named:
-        return None
-    (first_subject, first), *others = named
-    for subject, other in others:
-        if other is not first and other.fingerprint != first.fingerprint:
-            raise recipe.error(
-                "data.tokenizer",
-                f"{first_subject} the tokenizer '{first.name}' ({first.vocab_size:,} ids), but {subject} "
-                f"'{other.name}' ({other.vocab_size:,} ids), and their ids differ. Use one tokenizer throughout: "
-                "leave data.tokenizer at auto, or prepare the data again.",
-            )
-    return first

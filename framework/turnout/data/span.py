@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from turnout.base.errors import UserError
 from turnout.contracts.source import Ids, TokenStream
-from turnout.errors import UserError
 
 MAX_SCANNED_TOKENS = 2**27
 """Up to this many tokens of a run's data are read in full before it starts."""

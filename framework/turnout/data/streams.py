@@ -10,9 +10,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import DTypeLike, NDArray
 
+from turnout.base.errors import UserError
+from turnout.base.storage import reading
 from turnout.contracts.source import Ids, TokenStream
-from turnout.data.files import reading
-from turnout.errors import UserError
 
 
 class MappedFile:

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from turnout.contracts.attention import Attention, AttentionBackend
+from turnout.contracts.batch import Batch, Context, Mask
 from turnout.contracts.block import BlockBuilder
 from turnout.contracts.loss import Head, Loss
 from turnout.contracts.precision import Precision
-from turnout.model.batch import Batch, Context, Mask
+from turnout.contracts.shape import ModelShape
 from turnout.model.layers import Embedding
-from turnout.model.shape import ModelShape
 
 VOCABULARY_MULTIPLE = 64
 """Matrix units want the output projection's rows in multiples of this."""

@@ -8,16 +8,16 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
+from turnout.base.errors import UserError
 from turnout.contracts.attention import AttentionBackend
 from turnout.contracts.block import BlockBuilder
 from turnout.contracts.loss import LossBuilder
-from turnout.contracts.mesh import Weight
 from turnout.contracts.precision import Precision
-from turnout.errors import UserError
+from turnout.contracts.shape import ModelShape
+from turnout.contracts.weight import Weight
 from turnout.model.gpt import GPT
 from turnout.model.layers import Normal
 from turnout.model.random import fold, named_key
-from turnout.model.shape import ModelShape
 
 _QUANTILE_BITS = 16
 _CHUNK = {"cpu": 2**17, "cuda": 2**24}

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from turnout.model.batch import Context
+from turnout.contracts.batch import Context
+from turnout.contracts.shape import ModelShape
 from turnout.model.random import fold
-from turnout.model.shape import ModelShape
 
 
 @dataclass(frozen=True)

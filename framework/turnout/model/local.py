@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from turnout.contracts.mesh import Objective, ShardedModel, Weight
-from turnout.model.batch import Batch
+from turnout.contracts.batch import Batch
+from turnout.contracts.mesh import Objective, ShardedModel
+from turnout.contracts.weight import Weight
 from turnout.model.gpt import GPT
 
 

@@ -15,14 +15,14 @@ Bits = TypeVar("Bits", int, NDArray[np.int64], Tensor)
 _MASK = 0xFFFFFFFF
 
 
-def _mix(x: Bits) -> Bits:
+def _mix[Bits: (int, NDArray[np.int64], Tensor)](x: Bits) -> Bits:
     """A bijection of 32-bit values. The multipliers are those found by the hash-prospector project."""
     x = ((x ^ (x >> 16)) * 0x21F0AAAD) & _MASK
     x = ((x ^ (x >> 15)) * 0x735A2D97) & _MASK
     return x ^ (x >> 15)
 
 
-def fold(key: Bits | int, counter: Bits | int) -> Bits:
+def fold[Bits: (int, NDArray[np.int64], Tensor)](key: Bits | int, counter: Bits | int) -> Bits:
     """A new key from a key and the low 32 bits of a counter. Arrays broadcast."""
     # The same bits as adding 0x9E3779B9, which a compiled GPU graph could not hold in its 32-bit indices.
     shifted: Any = (counter - 0x61C88647) & _MASK

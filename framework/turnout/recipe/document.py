@@ -10,8 +10,8 @@ from typing import Any
 
 import yaml
 
-from turnout.errors import UserError
-from turnout.plugins.options import Text
+from turnout.base.errors import UserError
+from turnout.contracts.options import Text
 
 MAX_BYTES = 256 * 1024
 MAX_VALUES = 20_000

@@ -5,24 +5,24 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
+from turnout.base.errors import UserError
 from turnout.contracts.block import BlockBuilder
 from turnout.contracts.logger import LoggerBuilder
 from turnout.contracts.loss import LossBuilder
 from turnout.contracts.mesh import MeshBuilder
 from turnout.contracts.mixin import MixinBuilder
 from turnout.contracts.optimizer import OptimizerBuilder
+from turnout.contracts.options import Options, locate
 from turnout.contracts.partitioner import PartitionerBuilder
 from turnout.contracts.precision import PrecisionPolicy
 from turnout.contracts.schedule import Schedule
-from turnout.errors import UserError
-from turnout.plugins.options import Options, locate
-from turnout.plugins.registry import Offer, Registry
 from turnout.recipe.document import Node, Origin
-from turnout.recipe.layers import as_component, as_list, find_recipe, merged
+from turnout.recipe.merging import as_component, as_list, find_recipe, merged
 from turnout.recipe.settings import Settings
 from turnout.recipe.validation import key_paths, validate
+from turnout.registry.discovery import Offer, Registry
 
 Chosen = TypeVar("Chosen", bound=Options, covariant=True)
 
@@ -33,7 +33,7 @@ RECORD = "resolved"
 
 
 @dataclass(frozen=True)
-class Choice(Generic[Chosen]):
+class Choice[Chosen: Options]:
     """A component, with the options that the recipe gives it."""
 
     offer: Offer

@@ -5,10 +5,10 @@ from typing import Any
 
 from pydantic.json_schema import models_json_schema
 
-from turnout.errors import UserError
-from turnout.plugins.registry import Offer, Registry
+from turnout.base.errors import UserError
 from turnout.recipe.recipe import RECORD, SINGLE_KINDS
 from turnout.recipe.settings import Settings
+from turnout.registry.discovery import Offer, Registry
 
 _EXPONENT = {"type": "string", "pattern": r"^[-+]?[0-9.]+[eE][-+]?[0-9]+$"}
 """YAML 1.1 readers take `3e-4` for a string."""

@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PositiveFloat
 
-from turnout.data.settings import DataSettings
-from turnout.model.shape import MlpKind, NormKind, PositionKind
-from turnout.plugins.options import Auto, Options, PathOrName, RecipePath
+from turnout.contracts.options import Auto, Options, PathOrName, RecipePath
+from turnout.contracts.shape import MlpKind, NormKind, PositionKind
+from turnout.recipe.data_settings import DataSettings
 
 # The limits lie well above any real model, and refuse a slip of the finger before it costs memory.
 Count = Annotated[int, Field(gt=0, le=4096)]

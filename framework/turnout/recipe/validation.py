@@ -7,14 +7,14 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from turnout.errors import UserError, suggestion
+from turnout.base.errors import UserError, suggestion
 from turnout.recipe.document import Node
 
 Model = TypeVar("Model", bound=BaseModel)
 KeyPath = tuple[str | int, ...]
 
 
-def validate(model: type[Model], node: Node, prefix: str = "", known: Sequence[str] = ()) -> Model:
+def validate[Model: BaseModel](model: type[Model], node: Node, prefix: str = "", known: Sequence[str] = ()) -> Model:
     """`node` as a `model`. `prefix` is its key path, and `known` lists keys that exist elsewhere, for hints."""
     try:
         return model.model_validate(node.plain())

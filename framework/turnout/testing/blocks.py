@@ -6,13 +6,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from turnout.base.hardware import find_device
 from turnout.contracts.attention import Attention, AttentionBackend
+from turnout.contracts.batch import Context, Mask
 from turnout.contracts.block import STANDARD_LAYOUT, BlockBuilder
 from turnout.contracts.precision import Precision
-from turnout.hardware import find_device
+from turnout.contracts.shape import ModelShape
 from turnout.model.attention import TorchAttention
-from turnout.model.batch import Context, Mask
-from turnout.model.shape import ModelShape
 from turnout.testing.fixtures import (
     SHAPES,
     TOLERANCE,

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from turnout.errors import UserError
-from turnout.plugins.hooks import CONTRACTS
-from turnout.plugins.options import Options
-from turnout.plugins.registry import Registry
+from turnout.base.errors import UserError
+from turnout.contracts.options import Options
 from turnout.recipe.document import Node, Origin, read_override
-from turnout.recipe.layers import as_component
+from turnout.recipe.merging import as_component
 from turnout.recipe.recipe import choose
+from turnout.registry.discovery import Registry
+from turnout.registry.hooks import CONTRACTS
 from turnout.testing import blocks, losses, meshes, mixins, optimizers, partitioners, values
 from turnout.testing.fixtures import Violation
 

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from turnout.base.hardware import find_device
+from turnout.contracts.batch import Batch
 from turnout.contracts.block import BlockBuilder
 from turnout.contracts.loss import LossBuilder
 from turnout.contracts.precision import Precision
-from turnout.hardware import find_device
-from turnout.model.batch import Batch
+from turnout.contracts.shape import ModelShape
 from turnout.model.initial import distributions, initialize, model_on_meta
 from turnout.model.local import LocalModel
-from turnout.model.shape import ModelShape
-from turnout.recipe.layers import built_in_recipes
+from turnout.recipe.merging import built_in_recipes
 from turnout.recipe.recipe import Recipe, load_recipe
 
 LLAMA: dict[str, Any] = {

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
+from turnout.base.hardware import find_device
+from turnout.contracts.batch import IGNORE
 from turnout.contracts.loss import Head, LossBuilder
 from turnout.contracts.precision import Precision
-from turnout.hardware import find_device
-from turnout.model.batch import IGNORE
 from turnout.testing.fixtures import TOLERANCE, expect, relative_error
 
 _TOKENS, _WIDTH, _SIZE, _ROWS = 20, 24, 50, 64

@@ -9,15 +9,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from turnout.base.collective import sum_over_ranks
+from turnout.base.errors import UserError
+from turnout.base.hardware import World, find_device
 from turnout.contracts.block import BlockBuilder
-from turnout.contracts.mesh import MeshBuilder, Objective, Weight
+from turnout.contracts.mesh import MeshBuilder, Objective
 from turnout.contracts.mixin import Mixin
 from turnout.contracts.precision import Precision
-from turnout.errors import UserError
-from turnout.hardware import World, find_device
+from turnout.contracts.shape import ModelShape
+from turnout.contracts.weight import Weight
 from turnout.model.initial import distributions, initialize, model_on_meta
-from turnout.model.shape import ModelShape
-from turnout.plugins.registry import IMPORTED_FILES, import_file
+from turnout.registry.discovery import IMPORTED_FILES, import_file
 from turnout.testing.fixtures import (
     SHAPES,
     TOLERANCE,
@@ -29,7 +31,6 @@ from turnout.testing.fixtures import (
     relative_error,
 )
 from turnout.testing.ranks import run_ranks
-from turnout.training.collective import sum_over_ranks
 
 _SAMPLES = 24
 

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from turnout.contracts.mesh import Weight
+from turnout.base.hardware import find_device
 from turnout.contracts.optimizer import OptimizerBuilder
 from turnout.contracts.precision import Precision
-from turnout.hardware import find_device
+from turnout.contracts.weight import Weight
 from turnout.testing.fixtures import TOLERANCE, expect, relative_error
 
 _SHAPES = {"tokens.weight": (11, 8), "blocks.0.up.weight": (16, 8), "blocks.0.up.bias": (16,)}

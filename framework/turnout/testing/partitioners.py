@@ -8,9 +8,9 @@ from itertools import product
 import numpy as np
 from numpy.typing import NDArray
 
+from turnout.base.errors import UserError
+from turnout.base.hardware import World
 from turnout.contracts.partitioner import Partitioner, PartitionerBuilder, Sampling
-from turnout.errors import UserError
-from turnout.hardware import World
 from turnout.testing.fixtures import expect
 
 _SAMPLINGS = [Sampling(samples, 24, 7, shuffle) for samples, shuffle in product((101, 480), (False, True))]

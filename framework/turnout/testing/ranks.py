@@ -17,7 +17,7 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from turnout.errors import RunError
+from turnout.base.errors import RunError
 
 Result = TypeVar("Result")
 
@@ -27,7 +27,7 @@ _GRACE_SECONDS = 2
 """How long a rank that has succeeded may take to clean up."""
 
 
-def run_ranks(count: int, function: Callable[..., Result], *args: Any, timeout: float = 120) -> list[Result]:
+def run_ranks[Result](count: int, function: Callable[..., Result], *args: Any, timeout: float = 120) -> list[Result]:
     """What `function(*args)` returns on each of `count` ranks, in a gloo group on loopback, with a thread each.
 
     The function, its arguments and its result are pickled, so the function must be importable. The first error

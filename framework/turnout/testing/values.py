@@ -3,10 +3,10 @@
 import json
 import math
 
+from turnout.base.hardware import GPUS, find_device
+from turnout.contracts.options import Options
 from turnout.contracts.precision import DTYPE_NAMES, Precision, PrecisionPolicy
 from turnout.contracts.schedule import Schedule
-from turnout.hardware import GPUS, find_device
-from turnout.plugins.options import Options
 from turnout.testing.fixtures import expect
 
 

@@ -7,17 +7,17 @@ from functools import partial
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from turnout.base.errors import UserError
+from turnout.base.units import size
+from turnout.checkpoints.format import Checkpoint
+from turnout.contracts.batch import Context
 from turnout.contracts.mesh import ShardedModel
 from turnout.contracts.partitioner import Partitioner
-from turnout.errors import UserError
-from turnout.model.batch import Context
 from turnout.model.initial import distributions, initialize, model_on_meta
 from turnout.model.layers import Normal
-from turnout.runs.checkpoint import Checkpoint
 from turnout.training.optimizer import MixedOptimizer
 from turnout.training.plan import Plan
 from turnout.training.sizing import sample_bytes, state_bytes
-from turnout.units import size
 
 _BYTES_PER_TOKEN = 4 * 3 * 8
 """Ids, labels and positions in int64, for this step and those that are read ahead."""

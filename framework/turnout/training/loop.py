@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from turnout.base.errors import RunError
 from turnout.data.loader import training_batches
-from turnout.errors import RunError
 from turnout.training.assembly import Job
 from turnout.training.step import PendingStep, finite, train_step, validation_loss
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from turnout.contracts.mesh import Weight
 from turnout.contracts.mixin import Mixin
 from turnout.contracts.optimizer import Optimizer
+from turnout.contracts.weight import Weight
 
 
 @dataclass(frozen=True)

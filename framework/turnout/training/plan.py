@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from turnout.base.hardware import Device, World
+from turnout.checkpoints.pretrained import Pretrained
 from turnout.contracts.block import BlockBuilder
 from turnout.contracts.loss import LossBuilder
 from turnout.contracts.mesh import Layout
@@ -16,12 +18,10 @@ from turnout.contracts.mixin import MixinBuilder
 from turnout.contracts.optimizer import OptimizerBuilder
 from turnout.contracts.partitioner import Partitioner
 from turnout.contracts.precision import DTYPE_NAMES, Precision
+from turnout.contracts.shape import ModelShape
 from turnout.data.corpus import Data, open_data
-from turnout.hardware import Device, World
-from turnout.model.shape import ModelShape
-from turnout.recipe.architecture import model_sizes
 from turnout.recipe.recipe import RECORD, Choice, Recipe
-from turnout.runs.pretrained import Pretrained, open_pretrained
+from turnout.training.inputs import open_inputs
 from turnout.training.sizing import fitting_samples, pipeline_bytes, sample_bytes, state_bytes
 
 
@@ -143,20 +143,7 @@ def make_plan(
     precision, mixin = choose_precision(recipe, device)
     for logger in recipe.loggers:
         logger.options.check()
-    if origin is None and recipe.settings.model.init_from is not None:
-        origin = open_pretrained(recipe.settings.model.init_from)
-    sizes = model_sizes(recipe, origin.shape if origin else None)
-    tokenizer = origin.tokenizer if origin else None
-    data = open_data(recipe, seq_len=sizes["seq_len"], model_tokenizer=tokenizer, vocab_size=sizes["vocab_size"])
-    guessed = origin and not tokenizer and recipe.settings.data.tokenizer == "auto"
-    if guessed and data.tokenizer and data.tokenizer.vocab_size != data.vocab_size:
-        raise recipe.error(
-            "data.tokenizer",
-            f"{recipe.settings.model.init_from} records no tokenizer, and its {data.vocab_size:,} token ids are not "
-            f"those of '{data.tokenizer.name}'. Name the tokenizer that it was trained with.",
-        )
-    sizes["vocab_size"] = data.vocab_size
-    shape = ModelShape(**sizes)
+    shape, data, origin = open_inputs(recipe, origin, open_data)
     layout = recipe.mesh.options.layout(world, shape, recipe.block.options.split(shape))
     return Plan(recipe, world, device, precision, mixin, shape, layout, data, origin)
 

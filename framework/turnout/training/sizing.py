@@ -6,10 +6,10 @@ traces what that really needs.
 
 import math
 
+from turnout.base.hardware import Device
 from turnout.contracts.mesh import Layout
 from turnout.contracts.precision import Precision
-from turnout.hardware import Device
-from turnout.model.shape import ModelShape
+from turnout.contracts.shape import ModelShape
 
 _USABLE = {"cpu": 0.5, "cuda": 0.85}
 """The share of a device's memory to plan for. A CPU has other programs to run, and a checkpoint's copy to hold."""

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from turnout.base.collective import sum_over_ranks
+from turnout.base.hardware import World
+from turnout.contracts.batch import IGNORE, Batch
 from turnout.contracts.mesh import Objective, ShardedModel
 from turnout.data.corpus import Data
 from turnout.data.loader import validation_batches
-from turnout.hardware import World
-from turnout.model.batch import IGNORE, Batch
 from turnout.training.assembly import Job
-from turnout.training.collective import sum_over_ranks
 
 
 @dataclass(frozen=True)

@@ -55,4 +55,4 @@ def add_norm(centered: bool, *arguments: Any) -> Any:
     gain = arguments[7]
     if gain is None or not torch.is_grad_enabled():
         return norm.add_norm(*arguments)
-    return *_BlockNorm.apply(centered, *arguments), None  # type: ignore[no-untyped-call]
+    return *_BlockNorm.apply(centered, *arguments), None

@@ -59,5 +59,5 @@ class _ProjectHeads(torch.autograd.Function):
 def project_heads(x: Tensor, weight: Tensor, bias: Maybe, positions: Tensor, shape: ModelShape) -> tuple[Tensor, ...]:
     """(batch, length, d_model) to queries, keys and values, turned by their positions if the shape says so."""
     turning = positions.contiguous() if shape.positions == "rope" else None
-    heads: tuple[Tensor, ...] = _ProjectHeads.apply(x, weight, bias, turning, shape)  # type: ignore[no-untyped-call]
+    heads: tuple[Tensor, ...] = _ProjectHeads.apply(x, weight, bias, turning, shape)
     return heads

@@ -1,5 +1,7 @@
 """Metrics as TensorBoard scalars."""
 
+__lazy_modules__ = ["torch.utils.tensorboard"]
+
 import math
 import textwrap
 from collections.abc import Mapping
@@ -8,6 +10,7 @@ from typing import Any
 
 import yaml
 from pydantic import PositiveInt
+from torch.utils.tensorboard import SummaryWriter
 
 from turnout.api import Logger, RecipePath, RunInfo
 from turnout_plugins.loggers.extra import NeedsExtra
@@ -30,8 +33,6 @@ class TensorBoard(NeedsExtra):
 
 class _Events(Logger):
     def __init__(self, folder: Path, run: RunInfo, flush_seconds: int) -> None:
-        from torch.utils.tensorboard import SummaryWriter
-
         # `purge_step` hides the steps that a lost launch logged after its last checkpoint.
         self._writer = SummaryWriter(str(folder), purge_step=run.first_step, flush_secs=flush_seconds)
         # TensorBoard reads text as Markdown, which leaves an indented block as it is.

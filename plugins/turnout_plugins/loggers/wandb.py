@@ -1,8 +1,12 @@
 """Metrics on Weights & Biases."""
 
+__lazy_modules__ = ["wandb"]
+
 import math
 from collections.abc import Mapping
 from typing import Any, Literal
+
+import wandb
 
 from turnout.api import Auto, Logger, RunInfo
 from turnout_plugins.loggers.extra import NeedsExtra
@@ -32,8 +36,6 @@ class WandB(NeedsExtra):
 
 class _Run(Logger):
     def __init__(self, options: WandB, run: RunInfo) -> None:
-        import wandb
-
         configured = wandb.setup().settings
         mode = None if options.mode == "auto" else options.mode
         self._run = wandb.init(

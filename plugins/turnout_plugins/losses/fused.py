@@ -33,7 +33,7 @@ class _Chunked:
         # The gradient that arrives is divided by this one.
         expected = hidden.new_ones((), dtype=torch.float32) if grad is None else torch.where(grad == 0, 1, grad)
         arguments = (hidden, weight, self, head, labels, expected)
-        loss: Tensor = _EarlyGradients.apply(*arguments)  # type: ignore[no-untyped-call]
+        loss: Tensor = _EarlyGradients.apply(*arguments)
         return loss
 
     def run(self, hidden: Tensor, weight: Tensor, head: Head, labels: Tensor, grad: Tensor | None) -> list[Tensor]:

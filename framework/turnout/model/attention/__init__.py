@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from turnout.model.attention.kernels import fastest_kernel
+from turnout.contracts.batch import Mask
 from turnout.model.attention.pieces import Piece
 from turnout.model.attention.piecewise import Gradients, PiecewiseAttention
-from turnout.model.batch import Mask
+from turnout.model.attention.sdpa import fastest_kernel
 
 
 class TorchAttention(PiecewiseAttention):

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-from turnout.model.batch import Mask
+from turnout.contracts.batch import Mask
 
 _WARP = 32
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from turnout.contracts.attention import AttentionBackend
+from turnout.contracts.batch import Mask
 from turnout.model.attention.pieces import Piece, cut
-from turnout.model.batch import Mask
 
 Gradients = tuple[Tensor, Tensor, Tensor]
 

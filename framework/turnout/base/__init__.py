@@ -1,0 +1,1 @@
+"""What every layer needs: errors, files and storage, hardware, units, and PyTorch's private calls."""

@@ -1,0 +1,119 @@
+"""Devices and process layouts as plain values, so that a run can be planned for hardware that is not here."""
+
+import os
+import platform
+import re
+import resource
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from turnout.base.environment import meeting_place
+from turnout.base.errors import UserError
+
+
+@dataclass(frozen=True)
+class Device:
+    """What one rank computes on."""
+
+    type: str
+    """`cpu` or `cuda`."""
+    name: str
+    memory: int
+    """Bytes that this rank may use."""
+    fastest_dtype: torch.dtype
+    """The narrowest dtype whose matrix products the hardware runs natively."""
+    index: int | None = None
+    peak_flops: float | None = None
+    """The maker's figure for dense 16-bit matrix products, where it is known."""
+    present: bool = True
+    """False for a device that is only planned for. Plugins then decide without touching it or building anything."""
+
+    @property
+    def torch(self) -> torch.device:
+        return torch.device(self.type) if self.index is None else torch.device(self.type, self.index)
+
+
+@dataclass(frozen=True)
+class World:
+    """A grid of ranks, numbered node by node, and one rank's place in it."""
+
+    nodes: int = 1
+    ranks_per_node: int = 1
+    rank: int = 0
+
+    @property
+    def size(self) -> int:
+        return self.nodes * self.ranks_per_node
+
+
+GPUS = {
+    gpu.name.lower(): gpu
+    for gpu in (
+        Device("cuda", "T4", 15 * 2**30, torch.float16, peak_flops=65e12),
+        Device("cuda", "V100", 32 * 2**30, torch.float16, peak_flops=125e12),
+        Device("cuda", "L4", 22 * 2**30, torch.bfloat16, peak_flops=121e12),
+        Device("cuda", "L40S", 44 * 2**30, torch.bfloat16, peak_flops=362e12),
+        Device("cuda", "RTX-4090", 24 * 2**30, torch.bfloat16, peak_flops=165e12),
+        Device("cuda", "A100", 79 * 2**30, torch.bfloat16, peak_flops=312e12),
+        Device("cuda", "A100-40GB", 39 * 2**30, torch.bfloat16, peak_flops=312e12),
+        Device("cuda", "H100", 79 * 2**30, torch.bfloat16, peak_flops=989e12),
+        Device("cuda", "H100-PCIe", 79 * 2**30, torch.bfloat16, peak_flops=756e12),
+        Device("cuda", "H100-NVL", 93 * 2**30, torch.bfloat16, peak_flops=835e12),
+        Device("cuda", "H200", 139 * 2**30, torch.bfloat16, peak_flops=989e12),
+        Device("cuda", "B200", 178 * 2**30, torch.bfloat16, peak_flops=2250e12),
+    )
+}
+"""Well-known cards, by lower-case name."""
+
+
+def known_gpu(name: str) -> Device | None:
+    """The most specific of `GPUS` whose every word is in a name such as `NVIDIA H100 80GB HBM3`."""
+    words = set(re.split(r"[ _-]", name.lower()))
+    matches = [key for key in GPUS if words.issuperset(key.split("-"))]
+    return GPUS[max(matches, key=len)] if matches else None
+
+
+def find_device(kind: str = "auto", world: World | None = None) -> Device:
+    """This rank's device. `auto` is a GPU where there is one."""
+    world = world or World()
+    # Rehearsed nodes share one machine, and so its devices.
+    neighbours = world.size if meeting_place() else world.ranks_per_node
+    index = world.rank % neighbours
+    if kind == "cpu" or (kind == "auto" and not torch.cuda.is_available()):
+        capabilities = torch.cpu.get_capabilities()
+        bf16 = any(capabilities.get(flag) for flag in ("avx512_bf16", "amx_bf16", "bf16"))
+        name = str(capabilities.get("cpu_name") or platform.machine())
+        return Device("cpu", name, _host_memory() // neighbours, torch.bfloat16 if bf16 else torch.float32)
+    if (found := torch.cuda.device_count()) < neighbours:
+        raise UserError(
+            f"device: this machine runs {neighbours} rank(s), and PyTorch sees {found} GPU(s). "
+            "Start one rank for each GPU, or set device=cpu."
+        )
+    gpu = torch.cuda.get_device_properties(index)
+    dtype = torch.bfloat16 if gpu.major >= 8 else torch.float16
+    known = known_gpu(gpu.name)
+    if known is not None and abs(known.memory / gpu.total_memory - 1) < 0.05:
+        # The table's round figure, so that a plan for the card and a run on it choose the same micro-batch.
+        return replace(known, name=gpu.name, index=index)
+    return Device("cuda", gpu.name, gpu.total_memory, dtype, index)
+
+
+def peak_memory(device: Device) -> int:
+    """The most bytes that this process has held: the allocator's on a GPU, and the resident set on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device.torch)
+    if sys.platform == "linux":
+        # Not `getrusage`, whose peak a process inherits from the one that started it.
+        return int(Path("/proc/self/status").read_bytes().partition(b"VmHWM:")[2].split()[0]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def _host_memory() -> int:
+    """Physical memory, or the container's limit where that is lower."""
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    limit = Path("/sys/fs/cgroup/memory.max")
+    text = limit.read_text().strip() if limit.exists() else "max"
+    return physical if text == "max" else min(physical, int(text))

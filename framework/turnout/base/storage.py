@@ -1,0 +1,63 @@
+"""Reading files with errors that a user can act on, and writing them so that a crash leaves no half of one."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from turnout.base.errors import UserError
+
+DRAFT = ".draft-"
+"""What the name of anything unfinished starts with."""
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Report a failure to read as the user's to mend."""
+    try:
+        yield
+    except OSError as error:
+        name = os.fsdecode(error.filename or path)
+        raise UserError(f"Cannot read {name}: {error.strerror or error}.") from error
+
+
+def signature(path: Path) -> tuple[int, ...]:
+    """What changes whenever a file is written, even by a tool that sets its modification time back."""
+    with reading(path):
+        status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def sync(path: Path) -> None:
+    """Wait until a file, or a folder's list of names, would survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A draft to write, which then takes the place of `path`. A reader or a crash sees the old file or the new.
+
+    Each call has a draft of its own, so processes that write the same file need no lock.
+    """
+    draft = path.with_name(f"{DRAFT}{os.urandom(4).hex()}-{path.name}")
+    try:
+        yield draft
+        publish(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def publish(draft: Path, path: Path) -> None:
+    """Give a finished file, or a folder of files that are already synced, its name, and make that last."""
+    sync(draft)
+    draft.replace(path)
+    sync(path.parent)
+
+
+def replace_text(path: Path, text: str) -> None:
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8")

@@ -1,0 +1,1 @@
+"""Weights to and from storage: Turnout's own checkpoints, and Hugging Face folders."""

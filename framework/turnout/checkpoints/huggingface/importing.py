@@ -1,0 +1,160 @@
+"""A Hugging Face model as a `Pretrained`: checked in full when it is opened, and read box by box."""
+
+import hashlib
+import re
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from turnout.base.errors import UserError
+from turnout.base.hub import CONFIG, Repository, open_tensors
+from turnout.checkpoints.huggingface.config import read_config
+from turnout.checkpoints.huggingface.tensors import HEAD, Link, link_tensors
+from turnout.checkpoints.pretrained import Pretrained
+from turnout.contracts.tokenizer import DEFINITION, Tokenizer
+from turnout.contracts.weight import Weight
+from turnout.data.tokenizer import load_tokenizer
+
+_DTYPES = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+_BUFFER = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)")
+"""Masks and angles that older versions of Transformers saved, and that it no longer reads."""
+_SLOW_TOKENIZERS = ("tokenizer.model", "vocab.json")
+_SAMPLED_ROWS = 16
+
+
+@dataclass(frozen=True)
+class _Stored:
+    """A tensor in a file."""
+
+    path: Path
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+    def sample(self) -> Tensor:
+        """Evenly spaced rows, in fp32. Training changes them all, so they tell one model from another."""
+        with open_tensors(self.path) as file:
+            tensor, rows = file.get_slice(self.name), self.shape[0]
+            if len(self.shape) == 1:
+                return torch.as_tensor(tensor[:], dtype=torch.float32)
+            return torch.cat([tensor[row : row + 1] for row in range(0, rows, -(-rows // _SAMPLED_ROWS))]).float()
+
+
+@dataclass(frozen=True)
+class _Parameters:
+    """The tensors that make up each of our parameters."""
+
+    reference: str
+    sources: dict[str, list[tuple[Link, _Stored]]]
+
+    def check(self, names: Collection[str]) -> None:
+        if different := sorted(set(names) ^ set(self.sources)):
+            raise self._mismatch(different[0])
+
+    @torch.no_grad()
+    def load(self, boxes: Sequence[Weight]) -> None:
+        for box in boxes:
+            for link, stored in self.sources[box.name]:
+                if link.parameter_shape != box.shape:
+                    raise self._mismatch(box.name)
+                if box.values.numel():
+                    _fill(box, link, stored)
+
+    def _mismatch(self, name: str) -> UserError:
+        return UserError(
+            f"block: {self.reference} fills the standard block's parameters, and this block has others, "
+            f"such as {name}. Use a block with the same ones."
+        )
+
+
+def open_hugging_face(reference: str) -> Pretrained:
+    """The model in a folder, or the one of that name on the Hub."""
+    repository = Repository(reference)
+    if (config := repository.read_json(CONFIG)) is None:
+        raise UserError(f"{reference} is not a run, and has no {CONFIG} as a Hugging Face model does. Check the path.")
+    try:
+        architecture, shape = read_config(config)
+    except UserError as error:
+        raise UserError(f"Cannot import {reference}: in its {CONFIG}, {error} Choose another model.") from None
+    tokenizer = _tokenizer(repository)
+    links = link_tensors(architecture, shape)
+    matched = _match(reference, links, _list_tensors(repository, architecture.trunk))
+
+    sources, digest = defaultdict(list), hashlib.sha256(repr(shape).encode())
+    for link, stored in matched:
+        sample = stored.sample()
+        digest.update(sample.numpy().tobytes())
+        if link.parameter is not None:
+            sources[link.parameter].append((link, stored))
+        elif sample.any():
+            raise UserError(
+                f"Cannot import {reference}: it has a bias in {link.name} and none in its projections, and Turnout "
+                "has biases everywhere or nowhere. Choose another model."
+            )
+    parameters = _Parameters(reference, dict(sources))
+    dtype = _DTYPES[matched[0][1].dtype]
+    return Pretrained(shape, tokenizer, digest.hexdigest()[:16], parameters.check, parameters.load, dtype)
+
+
+def _tokenizer(repository: Repository) -> Tokenizer | None:
+    if repository.find(DEFINITION) is not None:
+        return load_tokenizer(repository.reference)
+    if slow := next(filter(repository.find, _SLOW_TOKENIZERS), None):
+        raise UserError(
+            f"{repository.reference} has its tokenizer in {slow}, and Turnout reads only {DEFINITION}. "
+            "Transformers' AutoTokenizer.save_pretrained writes one."
+        )
+    return None
+
+
+def _list_tensors(repository: Repository, trunk: str) -> dict[str, _Stored]:
+    """Every tensor in the files, by its full name. A model saved without its head leaves the trunk's name out."""
+    found: dict[str, _Stored] = {}
+    for path in repository.weight_files():
+        with open_tensors(path) as file:
+            for name in file.offset_keys():
+                full = name if name == HEAD or name.startswith(f"{trunk}.") else f"{trunk}.{name}"
+                if full in found:
+                    raise UserError(f"{repository.reference} holds {name} twice. Copy or download it again.")
+                tensor = file.get_slice(name)
+                found[full] = _Stored(path, name, tuple(tensor.get_shape()), tensor.get_dtype())
+    return {name: stored for name, stored in found.items() if not _BUFFER.fullmatch(name)}
+
+
+def _match(reference: str, links: Sequence[Link], found: dict[str, _Stored]) -> list[tuple[Link, _Stored]]:
+    """Each link's tensor, if the files hold just what the config describes."""
+
+    def refuse(problem: str) -> UserError:
+        return UserError(f"Cannot import {reference}: {problem}. Check that its files belong together.")
+
+    head = None if links[-1].name == HEAD else found.pop(HEAD, None)
+    if head is not None:
+        # A tied table may be saved under either of its names, or both.
+        found.setdefault(links[0].name, head)
+    for link in links:
+        if (stored := found.get(link.name)) is None:
+            raise refuse(f"it has no tensor {link.name}")
+        if stored.shape != link.shape:
+            raise refuse(f"{stored.name} is {list(stored.shape)}, where its {CONFIG} means {list(link.shape)}")
+        if stored.dtype not in _DTYPES:
+            raise refuse(f"{stored.name} is quantized, as {stored.dtype}, and Turnout reads {', '.join(_DTYPES)}")
+    if unused := found.keys() - {link.name for link in links}:
+        raise refuse(f"its tensor {found[min(unused)].name} has no place in the model that its {CONFIG} describes")
+    table = found[links[0].name]
+    if head is not None and not (head.shape == table.shape and torch.equal(head.sample(), table.sample())):
+        raise refuse(f"tie_word_embeddings is true, but {HEAD} differs from {table.name}")
+    return [(link, found[link.name]) for link in links]
+
+
+def _fill(box: Weight, link: Link, stored: _Stored) -> None:
+    """Copy what a tensor has of a box. The file is closed again, so that its pages do not pile up in this process."""
+    rows, *others = (range(start, start + size) for start, size in zip(box.offset, box.values.shape, strict=True))
+    columns = [slice(other.start, other.stop) for other in others]
+    with open_tensors(stored.path) as file:
+        tensor = file.get_slice(stored.name)
+        for ours, theirs in link.overlaps(rows):
+            box.values[ours] = tensor[(*columns, theirs)].t() if link.transposed else tensor[(theirs, *columns)]

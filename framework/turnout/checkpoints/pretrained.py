@@ -1,0 +1,88 @@
+"""A trained model to start from, evaluate, sample or export: a run, or a Hugging Face model."""
+
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from turnout.base.errors import UserError
+from turnout.base.storage import reading
+from turnout.checkpoints.format import MANIFEST, Checkpoint, State, digest, list_checkpoints, newest_whole
+from turnout.checkpoints.store import RECIPE, CheckpointStore
+from turnout.contracts.shape import ModelShape
+from turnout.contracts.tokenizer import Tokenizer
+from turnout.contracts.weight import Weight
+from turnout.data.tokenizer import load_tokenizer
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """A model whose shape is known, and whose weights are read when they are asked for."""
+
+    shape: ModelShape
+    tokenizer: Tokenizer | None
+    fingerprint: str
+    """Tells this model from others wherever it lies."""
+    check_parameters: Callable[[Collection[str]], None]
+    """Raises `UserError` unless these are the names of its parameters."""
+    load: Callable[[Sequence[Weight]], None]
+    """Fills any boxes of its parameters."""
+    dtype: torch.dtype = torch.float32
+    """What its weights are stored in."""
+    carried: Mapping[str, bytes] = field(default_factory=dict)
+    """Its files of settings that training has no use for, by name. Checkpoints keep them for the export."""
+
+    @staticmethod
+    def of(saved: Checkpoint, fingerprint: str | None = None) -> "Pretrained":
+        def load(boxes: Sequence[Weight]) -> None:
+            # A run that is still training may have pruned this checkpoint since it was verified.
+            with reading(saved.path):
+                # One at a time, or the mapped files' pages would double the memory that the process holds.
+                for box in boxes:
+                    saved.load([box])
+
+        fingerprint = fingerprint or digest(saved.path / MANIFEST)[:16]
+        return Pretrained(
+            saved.state.shape, saved.tokenizer, fingerprint, saved.check_parameters, load, carried=saved.carried
+        )
+
+
+def is_run(path: Path) -> bool:
+    """Whether a path is a run folder, or one of a run's checkpoints."""
+    return (path / RECIPE).is_file() or CheckpointStore(path).checkpoints.is_dir() or (path / MANIFEST).is_file()
+
+
+def open_run(path: Path) -> Checkpoint:
+    """A run's newest whole checkpoint, or the checkpoint that the path names."""
+    paths = [path] if (path / MANIFEST).is_file() else list_checkpoints(CheckpointStore(path).checkpoints)
+    if not paths:
+        raise UserError(f"{path} has no checkpoint. Give the run_dir of a run that has saved one.")
+    saved, damaged = newest_whole(paths)
+    for newer, reason in damaged.items():
+        warnings.warn(f"{newer} is damaged ({reason}), so {saved.path.name} is used.", stacklevel=2)
+    return saved
+
+
+def was_imported(state: State | None) -> bool:
+    """Whether a model, given its checkpoint's state if it is a run, has had training other than that run's."""
+    return state is None or state.recipe["model"]["init_from"] is not None
+
+
+def choose_tokenizer(own: Tokenizer | None, reference: str, shape: ModelShape) -> Tokenizer | None:
+    """A model's tokenizer, or for one that records none, the one that the user names. `auto` names none."""
+    if reference.lower() == "auto":
+        return own
+    named = load_tokenizer(reference)
+    if own is not None and own.fingerprint != named.fingerprint:
+        raise UserError(
+            f"The model has the tokenizer '{own.name}', and the ids of '{named.name}' differ. Leave it out."
+        )
+    if named.vocab_size > shape.vocab_size:
+        # Token files that name no tokenizer give a vocabulary that ends at their largest id.
+        warnings.warn(
+            f"The tokenizer '{named.name}' has {named.vocab_size:,} ids, and the model only {shape.vocab_size:,}.",
+            stacklevel=2,
+        )
+    return own or named

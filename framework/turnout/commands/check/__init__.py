@@ -1,0 +1,24 @@
+"""`turnout check`: validate a recipe and size its run, for hardware that need not be here."""
+
+__lazy_modules__ = ["turnout.commands.check.inspection", "turnout.recipe.recipe"]
+
+from pathlib import Path
+
+from turnout.commands.check.inspection import inspect_run
+from turnout.commands.check.preflight import Preflight
+from turnout.recipe.recipe import load_recipe
+
+
+def check(
+    recipe: str | Path,
+    *overrides: str,
+    nodes: int = 1,
+    nproc: int = 1,
+    gpu: str | None = None,
+    memory: float | None = None,
+) -> Preflight:
+    """Size a run on `nodes` nodes of `nproc` ranks. Raises `UserError` for whatever `train` would refuse.
+
+    `gpu` names a card, and `memory` is in GiB for each rank. What is not given is as on this machine.
+    """
+    return inspect_run(load_recipe(recipe, overrides), nodes, nproc, gpu, memory)

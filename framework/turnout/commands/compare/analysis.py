@@ -1,0 +1,164 @@
+"""From runs to the figures that tell them apart."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+
+from turnout.commands.compare.comparison import Comparison, Curves, Figures, Noise, Points, Result
+from turnout.commands.compare.peak import peak_rate
+from turnout.commands.compare.runs import Run, Series
+from turnout.recipe.recipe import RECORD
+from turnout.training.resume import flatten
+from turnout.training.step import finite
+
+_STRETCHES = 10
+"""Neighbouring steps share the machine's moods, so the spread of speed is taken between stretches of a run."""
+_MOST_POINTS = 400
+_DEVIATIONS = 2
+_DECIDE_THE_BATCHES = (
+    "seed",
+    "data.",
+    "model.seq_len",
+    "train.global_batch",
+    "partitioner.num_canonical_nodes",
+    "tokenizer",
+)
+
+
+def analyse(title: str, outcomes: Sequence[tuple[Result, Sequence[Run]]]) -> Comparison:
+    """Fill in each variant's result from its runs, one for each seed. One that did not finish has none."""
+    finished = {result.name: runs for result, runs in outcomes if runs}
+    if not finished:
+        return Comparison(title, "No variant finished.", 0, None, [result for result, _ in outcomes], [], {}, [])
+    baseline, base = next(iter(finished.items()))
+    results = [
+        replace(result, figures=_figures(runs, base), curves=_curves(runs, base)) if runs else result
+        for result, runs in outcomes
+    ]
+    differences = _differences(finished)
+    notes = list(dict.fromkeys(_notes(finished, differences)))
+    return Comparison(title, _description(base), len(base), baseline, results, _seed_noise(base), differences, notes)
+
+
+def _figures(runs: Sequence[Run], base: Sequence[Run]) -> Figures:
+    rate, peak = _tokens_per_second(runs), peak_rate(runs[0])[0]
+    low, high = np.percentile(np.divide.outer(_stretch_rates(runs), _stretch_rates(base)), [10, 90])
+    ratio = rate / _tokens_per_second(base)
+    speeds = [run.speed for run in runs if run.speed is not None]
+    return Figures(
+        steps=len(runs[0].loss),
+        loss=finite(float(_mean_loss(runs)[-1])),
+        val_loss=finite(float(np.mean([run.val_loss[-1] for run in runs]))),
+        max_loss_gap=finite(float(np.fmax.reduce(np.abs(_gap(runs, base))))),
+        noise=_noise(runs, base),
+        skipped_steps=sum(run.skipped for run in runs),
+        tokens_per_second=rate,
+        mfu=rate * runs[0].shape.flops_per_token / peak if peak else None,
+        speed_ratio=ratio,
+        speed_ratio_spread=(min(ratio, float(low)), max(ratio, float(high))),
+        peak_memory=max((speed.peak_memory for speed in speeds), default=None),
+        # The first seed pays for what is then cached.
+        setup_seconds=max((speed.setup_seconds for speed in speeds), default=None),
+        warm_up_seconds=max(run.warm_up_seconds for run in runs),
+    )
+
+
+def _tokens_per_second(runs: Sequence[Run]) -> float:
+    return runs[0].step_tokens / float(np.median(np.concatenate([run.steady_seconds for run in runs])))
+
+
+def _stretch_rates(runs: Sequence[Run]) -> list[float]:
+    return [
+        run.step_tokens / float(np.median(stretch))
+        for run in runs
+        for stretch in np.array_split(run.steady_seconds, min(_STRETCHES, len(run.steady_seconds)))
+    ]
+
+
+def _mean_loss(runs: Sequence[Run]) -> Series:
+    mean: Series = np.mean([run.loss for run in runs], axis=0)
+    return mean
+
+
+def _gap(runs: Sequence[Run], base: Sequence[Run]) -> Series:
+    """Over the steps that both have."""
+    own, theirs = _mean_loss(runs), _mean_loss(base)
+    return own[: len(theirs)] - theirs[: len(own)]
+
+
+def _noise(runs: Sequence[Run], base: Sequence[Run]) -> Noise | None:
+    if len(runs) < 2:
+        return None
+    metrics: tuple[Literal["val_loss", "loss"], ...] = ("val_loss", "loss")
+    for metric in metrics:
+        finals = np.array([[getattr(run, metric)[-1] for run in group] for group in (runs, base)])
+        if np.isfinite(finals).all():
+            gap = float(finals[0].mean() - finals[1].mean())
+            noise = _DEVIATIONS * float(np.sqrt(finals.var(axis=1, ddof=1).mean()))
+            return Noise(metric, gap, noise, abs(gap) <= noise)
+    return None
+
+
+def _seed_noise(base: Sequence[Run]) -> Points:
+    """A few seeds say little about one step, so the variance is pooled over each tenth of the run."""
+    if len(base) < 2:
+        return []
+    variance = np.var([run.loss for run in base], axis=0, ddof=1)
+    points = _points(variance, lambda values: _DEVIATIONS * float(np.sqrt(values.mean())), _STRETCHES)
+    return [(1, points[0][1]), *points, (len(variance), points[-1][1])] if points else []
+
+
+def _curves(runs: Sequence[Run], base: Sequence[Run]) -> Curves:
+    validation = np.mean([run.val_loss for run in runs], axis=0)
+    return Curves(_points(_mean_loss(runs)), _points(validation), _points(_gap(runs, base), _furthest))
+
+
+def _furthest(values: Series) -> float:
+    return float(values[np.abs(values).argmax()])
+
+
+def _points(series: Series, merge: Callable[[Series], float] = np.mean, most: int = _MOST_POINTS) -> Points:
+    """The finite values, merged with their neighbours where there are too many to draw."""
+    steps = np.flatnonzero(np.isfinite(series))
+    groups = np.array_split(steps, min(most, len(steps))) if len(steps) else []
+    return [(round(float(group.mean())) + 1, float(merge(series[group]))) for group in groups]
+
+
+def _differences(finished: dict[str, Sequence[Run]]) -> dict[str, dict[str, str]]:
+    settings = {
+        name: {key.removeprefix(f"{RECORD}."): str(value) for key, value in flatten(runs[0].recipe).items()}
+        for name, runs in finished.items()
+    }
+    keys = dict.fromkeys(key for own in settings.values() for key in own)
+    rows = {key: {name: own.get(key, "") for name, own in settings.items()} for key in keys}
+    return {key: row for key, row in rows.items() if len(set(row.values())) > 1}
+
+
+def _description(base: Sequence[Run]) -> str:
+    run = base[0]
+    shape, batch = run.shape, run.recipe["train"]["global_batch"]
+    seeds = f", {len(base)} seeds" if len(base) > 1 else ""
+    return (
+        f"{shape.n_layers} layers of width {shape.d_model}, {len(run.loss):,} steps of {batch:,} x {shape.seq_len:,} "
+        f"tokens{seeds}, on {run.hardware['name']}"
+    )
+
+
+def _notes(finished: dict[str, Sequence[Run]], differences: dict[str, dict[str, str]]) -> Iterator[str]:
+    if keys := [key for key in differences if key.startswith(_DECIDE_THE_BATCHES)]:
+        yield f"The variants differ in {', '.join(keys)}, so a gap may come from other batches or validation data."
+    if len({len(runs[0].loss) for runs in finished.values()}) > 1:
+        yield "The variants end at different steps, so their final losses are not alike. Gaps cover the shared steps."
+    if "hardware.name" in differences:
+        yield "The variants ran on different hardware."
+    for name, runs in finished.items():
+        if (done := len(runs[0].loss)) < (planned := runs[0].recipe["train"]["steps"]):
+            yield f"{name} stopped at step {done:,} of {planned:,}."
+        if skipped := sum(run.skipped for run in runs):
+            yield f"{name} skipped {skipped:,} step(s)."
+    for runs in finished.values():
+        yield peak_rate(runs[0])[1]
+    if any(runs[0].recipe["device"] == "cpu" for runs in finished.values()):
+        yield "Peak memory on a CPU is the resident set of the largest rank, with Python and PyTorch."

@@ -1,0 +1,114 @@
+"""The loss of a trained model over every token of some validation data, on any mesh."""
+
+import json
+import math
+import warnings
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from turnout.base.hardware import World
+from turnout.base.progress import progress
+from turnout.commands.opening import Opened, check_fits, given_keys, naming_plugins, open_model, unloaded_plugins
+from turnout.data.corpus import Data, open_validation
+from turnout.data.text_size import validation_bytes
+from turnout.launch.launcher import hand_back, launch
+from turnout.launch.rendezvous import joined, world_from_environment
+from turnout.training.assembly import lay_out
+from turnout.training.plan import Plan, choose_precision
+from turnout.training.sizing import fitting_samples, sample_bytes
+from turnout.training.step import validation_loss
+
+_APPLICABLE = (
+    *(f"data.{key}" for key in ("val", "val_fraction", "train", "mask_documents", "end_of_document")),
+    *("mesh", "loss", "train.micro_batch", "train.compile"),
+)
+_BATCH_TOKENS = {"cpu": 2**11, "cuda": 2**16}
+"""Enough to keep a device's matrix products at full speed."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """How well a model predicts its validation data."""
+
+    val_loss: float
+    """The mean over all `tokens`, in nats."""
+    perplexity: float
+    bits_per_byte: float | None
+    """The summed loss over `bytes`, which compares models with different tokenizers."""
+    tokens: int
+    bytes: int | None
+    """Of those tokens' text in UTF-8. None without a tokenizer."""
+    seq_len: int
+    step: int | None
+    """Of the checkpoint. None for a Hugging Face model."""
+
+
+def evaluate(model: str | Path, *overrides: str, nproc: int = 1) -> Evaluation:
+    """The exact loss on `data.val`, or on the part that the run held out. With `nproc`, local ranks share the work."""
+    if nproc != 1:
+        return Evaluation(**json.loads(launch(["eval", "--", str(model), *overrides], nproc)))
+
+    result = _evaluate_here(str(model), overrides)
+    hand_back(json.dumps(asdict(result)))
+    return result
+
+
+def _evaluate_here(reference: str, overrides: Sequence[str]) -> Evaluation:
+    """Evaluate, as one rank of the world that the environment describes."""
+    world = world_from_environment()
+    opened = open_model(reference, overrides, _APPLICABLE, world)
+    plan = _plan(opened, _open_data(opened, overrides), world)
+    tokens = plan.data.validation_tokens
+    with joined(world, plan.device):
+        model, _, parameters = lay_out(plan)
+        opened.model.check_parameters(parameters)
+        opened.model.load(model.weights)
+        with progress("Evaluating", tokens, "tokens") if world.rank == 0 else nullcontext() as report:
+            loss = validation_loss(model, plan.data, plan.layout.data, _micro_batch(plan), plan.device.torch, report)
+    size = validation_bytes(plan.data)  # Only now has every id been checked.
+    return Evaluation(
+        val_loss=loss,
+        perplexity=math.inf if loss > 700 else math.exp(loss),
+        bits_per_byte=loss * tokens / size / math.log(2) if size else None,
+        tokens=tokens,
+        bytes=size,
+        seq_len=plan.shape.seq_len,
+        step=opened.state.step if opened.state else None,
+    )
+
+
+def _open_data(opened: Opened, overrides: Sequence[str]) -> Data:
+    recipe, shape, own = opened.recipe, opened.shape, opened.model.tokenizer
+    if not recipe.settings.data.val_fraction and any(key.startswith("data.train") for key in given_keys(overrides)):
+        raise recipe.error("data.train", "eval reads it only for data.val_fraction. Set data.val to score other data.")
+    with naming_plugins(opened.state, overrides):
+        data = open_validation(recipe, seq_len=shape.seq_len, model_tokenizer=own, vocab_size=shape.vocab_size)
+    # One of those plugins may have been the source that read the data in training.
+    for note in filter(None, [unloaded_plugins(opened.state, overrides), *data.notes]):
+        warnings.warn(note, stacklevel=2)
+    return data
+
+
+def _plan(opened: Opened, data: Data, world: World) -> Plan:
+    recipe, device, shape = opened.recipe, opened.device, opened.shape
+    layout = recipe.mesh.options.layout(world, shape, recipe.block.options.split(shape))
+    plan = Plan(recipe, world, device, *choose_precision(recipe, device), shape, layout, data, opened.model)
+    check_fits(device, *_held(plan), "Divide it among more ranks with --nproc.")
+    return plan
+
+
+def _held(plan: Plan) -> tuple[int, int]:
+    """How many weights a rank stores, and the bytes of each: fp32, and a working copy if that is narrower."""
+    layout, working = plan.layout, plan.precision.parameter.itemsize
+    shards = layout.parameter_shards * layout.feature_shards * layout.stages
+    return plan.shape.matrix_weights // shards, 4 + (working if working < 4 else 0)
+
+
+def _micro_batch(plan: Plan) -> int:
+    if (given := plan.recipe.settings.train.micro_batch) != "auto":
+        return given
+    sample = sample_bytes(plan.shape, plan.layout, plan.precision, recompute=True, logits=plan.loss.holds_logits)
+    enough = max(1, _BATCH_TOKENS[plan.device.type] // plan.shape.seq_len)
+    return min(enough, fitting_samples(plan.device, math.prod(_held(plan)), sample))

@@ -1,0 +1,20 @@
+"""`turnout generate`
+
+`model` is a run folder, one of its checkpoints, or a Hugging Face model's name or folder, and each override is
+`dotted.key=value`. A mistake raises `UserError`.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from turnout.commands.language_model import LanguageModel
+
+
+def load_model(model: str | Path, *overrides: str) -> LanguageModel:
+    """A model in memory, with the methods `generate`, `stream`, `sample` and `logits`."""
+    return LanguageModel(str(model), overrides)
+
+
+def generate(model: str | Path, *overrides: str, prompt: str = "", **options: Any) -> str:
+    """The text that follows a prompt. Options: `max_tokens`, `temperature`, `top_k`, `top_p`, `seed`, `ignore_eos`."""
+    return load_model(model, *overrides).generate(prompt, **options)

@@ -1,0 +1,31 @@
+"""Training from Python. The command line is this and nothing more."""
+
+__lazy_modules__ = ["turnout.launch.display", "turnout.launch.rank", "turnout.recipe.recipe"]
+
+from pathlib import Path
+
+from turnout.launch.display import reporter_for_stdout
+from turnout.launch.launcher import hand_back, launch
+from turnout.launch.process import tuned_meanwhile
+from turnout.launch.rank import run_rank
+from turnout.launch.reporter import Reporter, Summary
+from turnout.recipe.recipe import load_recipe
+
+
+def train(recipe: str | Path, *overrides: str, nproc: int = 1, nodes: int = 1, quiet: bool = False) -> Summary:
+    """Train a recipe, or resume what is in its `run_dir`.
+
+    `recipe` is a file or a built-in recipe's name, and each override is `dotted.key=value`. With `nproc`, that many
+    local ranks do the work, and `nodes` rehearses a cluster by starting that many groups of them.
+
+    Raises `UserError` for a mistake, and `RunError` if the run fails. Ctrl-C and SIGTERM save the run, and then
+    raise `KeyboardInterrupt`.
+    """
+    if (nodes, nproc) != (1, 1):
+        arguments = ["train", *(["--quiet"] if quiet else []), "--", str(recipe), *overrides]
+        return Summary.from_json(launch(arguments, nproc, nodes))
+
+    with tuned_meanwhile():
+        summary = run_rank(load_recipe(recipe, overrides), Reporter() if quiet else reporter_for_stdout())
+    hand_back(summary.to_json())
+    return summary

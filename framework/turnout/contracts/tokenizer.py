@@ -1,0 +1,71 @@
+"""A tokenizer, as data sources and checkpoints get it."""
+
+import hashlib
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+FILES = DEFINITION, CONFIG = "tokenizer.json", "tokenizer_config.json"
+LABEL = "turnout_name"
+
+
+class Tokenizer(ABC):
+    name: str
+    vocab_size: int
+    end_of_document: int | None = None
+    """The id that follows each document, if the vocabulary has one."""
+    start: tuple[int, ...] = ()
+    """The ids that its own template puts before a text, for prompts. A corpus does not get them."""
+    definition: str
+    """The content of its tokenizer.json."""
+    config: dict[str, Any]
+    """Its special tokens and chat template, as tokenizer_config.json has them."""
+    context_free = False
+    """Whether text may be cut anywhere and the pieces encoded apart."""
+
+    @abstractmethod
+    def vocabulary(self) -> dict[str, int]:
+        """The id of each token."""
+
+    @abstractmethod
+    def encode_batch(self, texts: Sequence[str]) -> tuple[NDArray[np.integer], list[int]]:
+        """The texts' ids end to end, with no special tokens added, and how many each has. It uses all cores."""
+
+    @abstractmethod
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text, with special tokens written out. Ids beyond the vocabulary give nothing."""
+
+    @abstractmethod
+    def decode_stream(self, ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
+        """The text that `ids` add to the tokens `after`, in whole characters, as the ids arrive."""
+
+    @abstractmethod
+    def token_bytes(self) -> NDArray[np.int64]:
+        """(vocab_size,): the UTF-8 bytes of text that each id stands for, and 0 for special tokens."""
+
+    def encode(self, text: str) -> list[int]:
+        ids: list[int] = self.encode_batch([text])[0].tolist()
+        return ids
+
+    @property
+    def label(self) -> str:
+        """The name to record in files that may be shared, which gives away no folder of this machine."""
+        return Path(self.name).name if Path(self.name).is_absolute() else self.name
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for two tokenizers whose ids mean the same, whatever their names and however they were saved."""
+        return hashlib.sha256(json.dumps(self.vocabulary(), sort_keys=True).encode()).hexdigest()[:16]
+
+    def save(self, folder: Path) -> None:
+        """Write the files that `load_tokenizer(folder)` and Transformers' `AutoTokenizer` read."""
+        config = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / DEFINITION).write_text(self.definition, encoding="utf-8")
+        (folder / CONFIG).write_text(json.dumps({**config, LABEL: self.label, **self.config}, indent=2) + "\n")

@@ -1,1 +1,0 @@
-"""Using a trained model: its exact loss on held-out data, and text sampled from it."""

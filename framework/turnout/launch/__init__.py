@@ -1,0 +1,1 @@
+"""What surrounds training: processes, signals, the run folder and the terminal."""

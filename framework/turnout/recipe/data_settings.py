@@ -1,0 +1,92 @@
+"""A recipe's `data` section."""
+
+import re
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_serializer, model_validator
+
+from turnout.contracts.options import Auto, Options, PathOrName, RecipePath
+
+
+class SourceSettings(Options):
+    """One body of data. Any other key is an option of its source."""
+
+    model_config = ConfigDict(extra="allow")
+
+    path: RecipePath | None = None
+    """A file, a folder or a glob."""
+    source: str | None = None
+    """The plugin that reads it. By default, the one that knows the files."""
+    weight: Annotated[float, Field(ge=1e-9, le=1e15)] | None = None
+    """Its share of the samples, against the other weights. With no weights, shares follow sizes."""
+
+    @field_validator("path", mode="before")
+    @classmethod
+    def _local(cls, path: Any) -> Any:
+        if isinstance(path, str) and re.match(r"\w+://", path):
+            raise ValueError("only local files are read. Copy the data to this machine, or mount it")
+        return path
+
+    @model_validator(mode="after")
+    def _names_something(self) -> Self:
+        if self.path is None and self.source is None:
+            raise ValueError("give a path or a source")
+        return self
+
+    @model_serializer(mode="wrap")
+    def _as_written(self, serialize: Any) -> Any:
+        """Leave out what is not set, and give a path alone as a string."""
+        entries = {key: value for key, value in serialize(self).items() if value is not None}
+        return entries["path"] if entries.keys() == {"path"} else entries
+
+
+def _as_entries(value: Any) -> Any:
+    items = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    if any(isinstance(item, list | bool) or item is None for item in items):
+        raise ValueError("write a path, {path: ..., weight: ...}, or a list of these")
+    return [item if isinstance(item, dict | SourceSettings) else {"path": item} for item in items]
+
+
+_AsWritten = str | SourceSettings | list[str | SourceSettings] | None
+Sources = Annotated[tuple[SourceSettings, ...], BeforeValidator(_as_entries, json_schema_input_type=_AsWritten)]
+
+
+class DataSettings(Options):
+    """What a run reads."""
+
+    train: Sources = ()
+    """Text, token files or a prepared folder: a path, `{path, source, weight, option...}`, or a list of these."""
+    val: Sources = ()
+    """Held-out data, written in the same way but without weights."""
+    val_fraction: Annotated[float, Field(ge=0, lt=1)] | None = None
+    """Hold out this much of the end of each training source instead."""
+    tokenizer: PathOrName = "auto"
+    """`bytes`, a Hugging Face name, or a tokenizer.json. `auto` is the model's or the data's, else bytes for text."""
+    start_token: bool | Auto = "auto"
+    """Begin each document with the tokenizer's start token, if it adds one. `auto` follows a saved run."""
+    shuffle: bool = True
+    """Draw the samples in a new order each epoch."""
+    mask_documents: bool = False
+    """Stop attention at the start of each token's document."""
+    end_of_document: Annotated[int, Field(ge=0)] | None = None
+    """The id that ends a document in token files, for `mask_documents`. By default, the tokenizer's."""
+
+    @field_validator("train")
+    @classmethod
+    def _all_weighted_or_none(cls, sources: Sources) -> Sources:
+        if len({source.weight is None for source in sources}) > 1:
+            raise ValueError("give every source a weight, or none of them")
+        return sources
+
+    @field_validator("val")
+    @classmethod
+    def _unweighted(cls, sources: Sources) -> Sources:
+        if any(source.weight is not None for source in sources):
+            raise ValueError("validation counts every token once, so it takes no weights")
+        return sources
+
+    @model_validator(mode="after")
+    def _one_way_to_validate(self) -> Self:
+        if self.val and self.val_fraction:
+            raise ValueError("set val or val_fraction, not both")
+        return self

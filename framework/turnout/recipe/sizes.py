@@ -1,0 +1,56 @@
+"""From a recipe's `model` section, and the model that it may start from, to one checked shape."""
+
+from dataclasses import asdict
+from typing import Any
+
+from turnout.base.arithmetic import divisors
+from turnout.contracts.shape import ModelShape
+from turnout.recipe.recipe import Recipe
+
+_ALWAYS_FROM_THE_RECIPE = ("seq_len", "dropout", "init_std")
+
+
+def model_sizes(recipe: Recipe, imported: ModelShape | None) -> dict[str, Any]:
+    """The fields of a `ModelShape`. `vocab_size` is None where only the data can tell."""
+    settings = recipe.settings.model
+    sizes = settings.model_dump(exclude={"init_from"})
+    if imported is not None:
+        given = {key: sizes[key] for key in settings.model_fields_set - {"init_from"} if sizes[key] != "auto"}
+        sizes = asdict(imported) | {"dropout": settings.dropout}
+        for key, value in given.items():
+            if key not in _ALWAYS_FROM_THE_RECIPE and value != sizes[key]:
+                raise recipe.error(
+                    f"model.{key}",
+                    f"the recipe says {value}, but {settings.init_from} has {sizes[key]}. Leave the key out.",
+                )
+        sizes |= given
+    automatic = {
+        "n_kv_heads": sizes["n_heads"],
+        "d_mlp": 4 * sizes["d_model"],
+        "max_positions": sizes["seq_len"],
+        "vocab_size": None,
+    }
+    sizes |= {key: value for key, value in automatic.items() if sizes[key] == "auto"}
+    _check(recipe, sizes)
+    return sizes
+
+
+def _check(recipe: Recipe, sizes: dict[str, Any]) -> None:
+    for part, whole in (("n_heads", "d_model"), ("n_kv_heads", "n_heads")):
+        if sizes[whole] % sizes[part]:
+            nearest = sorted(sorted(divisors(sizes[whole]), key=lambda n: abs(n - sizes[part]))[:3])
+            raise recipe.error(
+                f"model.{part}",
+                f"{sizes[part]} does not divide model.{whole}, {sizes[whole]}. "
+                f"The nearest that do: {', '.join(map(str, nearest))}.",
+            )
+    if sizes["positions"] == "rope" and (head_dim := sizes["d_model"] // sizes["n_heads"]) % 2:
+        raise recipe.error(
+            "model.positions", f"rope rotates pairs of features, so d_model / n_heads must be even, not {head_dim}."
+        )
+    if sizes["positions"] == "learned" and sizes["seq_len"] > sizes["max_positions"]:
+        raise recipe.error(
+            "model.seq_len",
+            f"{sizes['seq_len']} is more than the model's {sizes['max_positions']} learned positions "
+            "(model.max_positions). Shorten it.",
+        )

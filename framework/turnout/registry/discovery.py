@@ -1,0 +1,178 @@
+"""The components that installed and unpackaged plugins offer.
+
+Each plugin is loaded and asked on its own, so a broken one fails only the recipes that need it.
+"""
+
+import importlib
+import importlib.util
+import inspect
+import pkgutil
+import re
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cache, partial
+from importlib.metadata import entry_points
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import pluggy
+
+from turnout.base.errors import UserError, suggestion
+from turnout.registry.hooks import CONTRACTS, PROJECT, Component, Hooks
+
+_HOOKS = {f"{PROJECT}_{kind}": kind for kind in CONTRACTS}
+IMPORTED_FILES: dict[Path, ModuleType] = {}
+"""The unpackaged plugins that this process has run."""
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A component, and who offers it."""
+
+    kind: str
+    component: Component
+    plugin: str
+    origin: str
+    """The package and its version, or the file."""
+
+    @property
+    def qualified_name(self) -> str:
+        return f"{self.plugin}/{self.component.name}"
+
+    def answers_to(self, name: str) -> bool:
+        plugin, _, short = name.lower().rpartition("/")
+        names = (self.component.name, *self.component.aliases)
+        return plugin in ("", self.plugin.lower()) and short in (known.lower() for known in names)
+
+    def load(self) -> Any:
+        """Import the component's options class, and check it against its kind's contract."""
+        target, contract = self.component.target, pkgutil.resolve_name(CONTRACTS[self.kind])
+        subject = f"The {self.kind} '{self.component.name}' from {self.origin}"
+        try:
+            loaded = pkgutil.resolve_name(target) if isinstance(target, str) else target
+        except (Exception, SystemExit) as error:
+            raise UserError(f"{subject} cannot be loaded: {_describe(error)}") from error
+        if not (isinstance(loaded, type) and issubclass(loaded, contract)):
+            raise UserError(f"{subject} must derive from turnout.api.{contract.__name__}.")
+        if inspect.isabstract(loaded):
+            raise UserError(f"{subject} must implement {', '.join(sorted(vars(loaded)['__abstractmethods__']))}.")
+        return loaded
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A plugin that offers nothing, because it is broken."""
+
+    plugin: str
+    origin: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"The plugin '{self.plugin}' from {self.origin} is broken: {self.reason}"
+
+
+@dataclass(frozen=True)
+class Registry:
+    """Every offer and every failure, in an order that does not depend on the order of installation."""
+
+    offers: tuple[Offer, ...] = ()
+    failures: tuple[Failure, ...] = ()
+
+    @staticmethod
+    @cache
+    def installed() -> "Registry":
+        """What the `turnout` entry points of the installed packages offer."""
+        points = [(point, point.dist) for point in entry_points(group=PROJECT) if point.dist is not None]
+        uses = Counter(point.name for point, _ in points)
+        registry = Registry()
+        for point, package in sorted(points, key=lambda pair: (pair[1].name, pair[0].name)):
+            name = point.name if uses[point.name] == 1 else package.name
+            registry = registry._with_plugin(name, f"{package.name} {package.version}", point.load)
+        return registry
+
+    def with_module(self, reference: str) -> "Registry":
+        """Add an unpackaged plugin, by a Python file's path or a module's name. Being asked for, it must load."""
+        if reference.endswith(".py"):
+            path = Path(reference)
+            if not path.is_file():
+                raise UserError(f"The plugin file {path} does not exist.")
+            registry = self._with_plugin(path.stem, str(path), partial(import_file, path.resolve()))
+        else:
+            registry = self._with_plugin(reference, reference, partial(importlib.import_module, reference))
+        if registry.failures != self.failures:
+            raise UserError(str(registry.failures[-1]))
+        return registry
+
+    def of_kind(self, kind: str) -> list[Offer]:
+        if kind not in CONTRACTS:
+            raise UserError(f"There is no kind of plugin called '{kind}'. {suggestion(kind, CONTRACTS)}")
+        return [offer for offer in self.offers if offer.kind == kind]
+
+    def find(self, kind: str, name: str) -> Offer:
+        """The one component that `name` or `plugin/name` selects."""
+        offers = self.of_kind(kind)
+        match [offer for offer in offers if offer.answers_to(name)]:
+            case [offer]:
+                return offer
+            case []:
+                hint = suggestion(name.rpartition("/")[2], {offer.component.name for offer in offers})
+                raise UserError("\n".join([f"There is no {kind} called '{name}'. {hint}", *map(str, self.failures)]))
+            case clash:
+                choices = " or ".join(f"'{offer.qualified_name}' (from {offer.origin})" for offer in clash)
+                raise UserError(f"More than one plugin offers a {kind} called '{name}'. Write {choices}.")
+
+    def _with_plugin(self, name: str, origin: str, load: Callable[[], object]) -> "Registry":
+        try:
+            offers = [Offer(kind, component, name, origin) for kind, component in _collect(load())]
+        except (Exception, SystemExit) as error:
+            return Registry(self.offers, (*self.failures, Failure(name, origin, _describe(error))))
+        return Registry((*self.offers, *offers), self.failures)
+
+
+def _collect(plugin: object) -> Iterable[tuple[str, Component]]:
+    """Call one plugin's hooks, and check what they yield."""
+    manager = pluggy.PluginManager(PROJECT)
+    manager.add_hookspecs(Hooks)
+    manager.register(plugin)
+    implemented = {caller.name: caller for caller in manager.get_hookcallers(plugin) or []}
+    unmarked = [name for name in dir(plugin) if name in _HOOKS and name not in implemented]
+    if unmarked or not implemented:
+        raise UserError(f"mark {' and '.join(unmarked) or 'at least one hook'} with @turnout.hookimpl.")
+    for hook, caller in implemented.items():
+        if hook not in _HOOKS:
+            raise UserError(f"there is no hook called '{hook}'. {suggestion(hook, _HOOKS)}")
+        names = set()
+        for component in (component for result in caller() for component in result):
+            if not (isinstance(component, Component) and re.fullmatch(r"\w[\w.-]*", component.name)):
+                raise UserError(f"{hook} must yield turnout.Component objects with one-word names.")
+            if component.name.lower() in names:
+                raise UserError(f"{hook} yields '{component.name}' twice.")
+            names.add(component.name.lower())
+            yield _HOOKS[hook], component
+
+
+def import_file(path: Path) -> ModuleType:
+    """Run a file once. It takes its stem as its module name unless a real module has that name."""
+    if path in IMPORTED_FILES:
+        return IMPORTED_FILES[path]
+    name = re.sub(r"\W", "_", path.stem)
+    while name in sys.modules or _names_another_module(name, path):
+        name += "_"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    IMPORTED_FILES[path] = module
+    return module
+
+
+def _names_another_module(name: str, path: Path) -> bool:
+    spec = importlib.util.find_spec(name)
+    return spec is not None and spec.origin != str(path)
+
+
+def _describe(error: BaseException) -> str:
+    return str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"

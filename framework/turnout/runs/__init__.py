@@ -1,1 +1,0 @@
-"""What a run keeps on disk, and the processes that write it."""

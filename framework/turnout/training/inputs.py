@@ -1,0 +1,30 @@
+"""What a run starts from: its data and any trained model, which together settle the model's shape."""
+
+from collections.abc import Callable
+
+from turnout.checkpoints.origin import open_pretrained
+from turnout.checkpoints.pretrained import Pretrained
+from turnout.contracts.shape import ModelShape
+from turnout.data.corpus import Data
+from turnout.recipe.recipe import Recipe
+from turnout.recipe.sizes import model_sizes
+
+
+def open_inputs(
+    recipe: Recipe, origin: Pretrained | None, open_data: Callable[..., Data]
+) -> tuple[ModelShape, Data, Pretrained | None]:
+    """`origin` stands in for `model.init_from`."""
+    if origin is None and recipe.settings.model.init_from is not None:
+        origin = open_pretrained(recipe.settings.model.init_from)
+    sizes = model_sizes(recipe, origin.shape if origin else None)
+    tokenizer = origin.tokenizer if origin else None
+    data = open_data(recipe, seq_len=sizes["seq_len"], model_tokenizer=tokenizer, vocab_size=sizes["vocab_size"])
+    guessed = origin and not tokenizer and recipe.settings.data.tokenizer == "auto"
+    if guessed and data.tokenizer and data.tokenizer.vocab_size != data.vocab_size:
+        raise recipe.error(
+            "data.tokenizer",
+            f"{recipe.settings.model.init_from} records no tokenizer, and its {data.vocab_size:,} token ids are not "
+            f"those of '{data.tokenizer.name}'. Name the tokenizer that it was trained with.",
+        )
+    sizes["vocab_size"] = data.vocab_size
+    return ModelShape(**sizes), data, origin
