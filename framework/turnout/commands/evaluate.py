@@ -18,7 +18,7 @@ from turnout.launch.rendezvous import joined, world_from_environment
 from turnout.training.assembly import lay_out
 from turnout.training.plan import Plan, choose_precision
 from turnout.training.sizing import fitting_samples, sample_bytes
-from turnout.training.step import validation_loss
+from turnout.training.validation import validation_loss
 
 _APPLICABLE = (
     *(f"data.{key}" for key in ("val", "val_fraction", "train", "mask_documents", "end_of_document")),

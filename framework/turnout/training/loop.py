@@ -8,7 +8,8 @@ from typing import Any
 from turnout.base.errors import RunError
 from turnout.data.loader import training_batches
 from turnout.training.assembly import Job
-from turnout.training.step import PendingStep, finite, train_step, validation_loss
+from turnout.training.step import PendingStep, finite, train_step
+from turnout.training.validation import validation_loss
 
 Metrics = dict[str, Any]
 

@@ -1,7 +1,6 @@
-"""One optimizer step, and one pass over the validation data: the same code for every mesh and precision."""
+"""One optimizer step: the same code for every mesh and precision."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,11 +8,8 @@ import torch
 from torch import Tensor
 
 from turnout.base.collective import sum_over_ranks
-from turnout.base.hardware import World
 from turnout.contracts.batch import IGNORE, Batch
-from turnout.contracts.mesh import Objective, ShardedModel
-from turnout.data.corpus import Data
-from turnout.data.loader import validation_batches
+from turnout.contracts.mesh import Objective
 from turnout.training.assembly import Job
 
 
@@ -59,24 +55,6 @@ def train_step(job: Job, step: int, batch: Batch, stop: bool = False) -> Pending
     loss_sum, squared_norm, stops = sum_over_ranks(shares)
     grad_norm, skipped = optimizer.step(grads, squared_norm, lr)
     return PendingStep(step, lr, loss_scale, torch.stack([loss_sum / tokens, grad_norm, skipped, stops]))
-
-
-def validation_loss(
-    model: ShardedModel,
-    data: Data,
-    ranks: World,
-    micro_batch: int,
-    device: torch.device,
-    report: Callable[[int], None] | None = None,
-) -> float:
-    """The mean loss over every token of the validation data. `report` hears how many all ranks have done."""
-    total, done = torch.zeros((), dtype=torch.float64, device=device), 0
-    # Several micro-batches a call keep a pipeline busy, and let sharded weights be gathered once for all of them.
-    for batch in validation_batches(data, ranks=ranks, size=8 * micro_batch, device=device):
-        total += model.forward(batch.split(micro_batch))
-        if report is not None:
-            report(done := min(done + ranks.size * batch.labels.numel(), data.validation_tokens))
-    return sum_over_ranks(total).item() / data.validation_tokens
 
 
 def finite(value: float) -> float | None:
