@@ -5,7 +5,7 @@ import lzma
 import pyarrow
 import pyarrow.parquet
 import pytest
-import zstandard
+from compression import zstd
 
 from turnout import UserError
 from turnout.data import documents
@@ -14,7 +14,7 @@ from turnout.data.documents import TextFormat, read_documents
 TEXT = "Où est la gare?\n\n線路 \u2028 поезд 🚂\n"
 LINES = '{"text": "Où?\\nLà."}\n{"id": 2, "text": "線路 \u2028 \\ud83d\\ude82"}\n'
 TEXTS = ["Où?\nLà.", "線路 \u2028 🚂"]
-COMPRESSORS = {".gz": gzip.compress, ".zst": zstandard.compress, ".bz2": bz2.compress, ".xz": lzma.compress}
+COMPRESSORS = {".gz": gzip.compress, ".zst": zstd.compress, ".bz2": bz2.compress, ".xz": lzma.compress}
 
 
 def read(path, data=None, **options):

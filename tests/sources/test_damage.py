@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
-import zstandard
+from compression import zstd
 
 from tests.support.data import batches_of, data_recipe, prose, write_jsonl, write_llmc, write_mds, write_npy
 from turnout import UserError, prepare
@@ -36,7 +36,7 @@ FORMATS = {
     "prepared": lambda folder: prepare([write_jsonl(folder.with_name("a.jsonl"), TEXTS)], folder),
     "jsonl": lambda folder: write_jsonl(folder / "a.jsonl", TEXTS),
     "jsonl.gz": lambda folder: packed(folder / "a.jsonl.gz", gzip.compress),
-    "jsonl.zst": lambda folder: packed(folder / "a.jsonl.zst", zstandard.compress),
+    "jsonl.zst": lambda folder: packed(folder / "a.jsonl.zst", zstd.compress),
     "parquet": lambda folder: pyarrow.parquet.write_table(pyarrow.table({"text": TEXTS}), folder / "a.parquet"),
 }
 

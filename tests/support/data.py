@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import zstandard
+from compression import zstd
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from turnout.base.hardware import World
@@ -113,7 +113,7 @@ def write_mds(folder, shards, encodings, *, fixed=(), compress=False):
         stored = {"basename": f"shard.{number:05}.mds", "bytes": len(data), "hashes": {}}
         entry |= {"samples": len(rows), "raw_data": stored, "zip_data": None, "hashes": [], "size_limit": 2**26}
         if compress:
-            data = zstandard.compress(data, 1)
+            data = zstd.compress(data, 1)
             entry["zip_data"] = stored = {"basename": stored["basename"] + ".zstd", "bytes": len(data), "hashes": {}}
         (folder / stored["basename"]).write_bytes(data)
         entries.append(entry)

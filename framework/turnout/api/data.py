@@ -5,6 +5,7 @@ from turnout.base.storage import reading
 from turnout.contracts.source import Claim, DataSource, Ids, TokenStream
 from turnout.contracts.tokenizer import Tokenizer
 from turnout.data.cache import cached_file
+from turnout.data.compressed import decompressed
 from turnout.data.documents import TextFormat
 from turnout.data.files import list_files, refuse_mixed_splits
 from turnout.data.preparation import cached_text
@@ -26,6 +27,7 @@ __all__ = [
     "Tokenizer",
     "cached_file",
     "cached_text",
+    "decompressed",
     "list_files",
     "load_tokenizer",
     "open_prepared",

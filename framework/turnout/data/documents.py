@@ -1,22 +1,18 @@
 """Read documents from text, JSON Lines and Parquet files, in bounded memory."""
 
-import bz2
-import gzip
 import io
 import json
-import lzma
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
-import zstandard
 from pydantic import field_validator
 
 from turnout.base.errors import UserError, suggestion
 from turnout.base.storage import reading
 from turnout.contracts.options import Options
+from turnout.data.compressed import decompressed, suffixes
 
 Fragment = tuple[str, bool]
 """Some text, and whether a document ends with it."""
@@ -62,26 +58,17 @@ def read_documents(files: Sequence[Path], form: TextFormat, report: Callable[[in
             report(done := done + path.stat().st_size)
 
 
-def suffixes(path: Path) -> tuple[str, str]:
-    """The suffix that gives a file's format, and the one that gives its compression, if any."""
-    last = path.suffix.lower()
-    return (Path(path.stem).suffix.lower(), last) if last in _DECOMPRESSORS else (last, "")
-
-
 def _fragments(path: Path, file: IO[bytes], form: TextFormat) -> Iterator[Fragment]:
-    kind, compression = suffixes(path)
+    kind = suffixes(path)[0]
     if kind == ".parquet":
         yield from _parquet(path, file, form.field)
         return
     # Bytes that do not decode become lone surrogates, so that they can be reported with their line.
-    stream = _DECOMPRESSORS[compression](file) if compression else file
-    with io.TextIOWrapper(stream, form.encoding, "surrogateescape") as text:
+    with decompressed(path, file) as stream, io.TextIOWrapper(stream, form.encoding, "surrogateescape") as text:
         try:
             yield from _json_lines(path, text, form) if kind in _JSON_LINES else _plain(path, text, form)
         except UnicodeError as error:
             raise _undecodable(str(path), form) from error
-        except (EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
-            raise UserError(f"{path} is cut short or is not a {compression} file ({error}). Copy it again.") from error
 
 
 def _plain(path: Path, file: IO[str], form: TextFormat) -> Iterator[Fragment]:
@@ -169,44 +156,3 @@ def _no_field(place: str, field: str, known: Sequence[str]) -> UserError:
         f"{place}: there is no field '{field}'. {suggestion(field, known[:20])} "
         "Name the field with --field, or with `field` beside the path in a recipe."
     )
-
-
-class _ZstdReader(io.RawIOBase):
-    """The frames of a file in turn. The library's own reader takes a file that is cut short for a whole one."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self._blocks, self._left = self._decompress(file), memoryview(b"")
-
-    @staticmethod
-    def _decompress(file: IO[bytes]) -> Iterator[bytes]:
-        decompressor, frame = zstandard.ZstdDecompressor(max_window_size=2**31), None
-        # Small reads bound what one call can expand to.
-        while data := file.read(4096):
-            while data:
-                frame = decompressor.decompressobj() if frame is None or frame.eof else frame
-                yield frame.decompress(data)
-                data = frame.unused_data
-        if frame is not None and not frame.eof:
-            raise EOFError("it ends inside a frame")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        self._left = self._left or memoryview(next(filter(None, self._blocks), b""))
-        count = min(len(buffer), len(self._left))
-        buffer[:count], self._left = self._left[:count], self._left[count:]
-        return count
-
-
-def _open_zstd(file: IO[bytes]) -> IO[bytes]:
-    return io.BufferedReader(_ZstdReader(file))
-
-
-_DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
-    ".gz": gzip.open,
-    ".zst": _open_zstd,
-    ".zstd": _open_zstd,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-}

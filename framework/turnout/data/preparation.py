@@ -13,7 +13,8 @@ from turnout.base.storage import reading
 from turnout.contracts.source import TokenStream
 from turnout.contracts.tokenizer import Tokenizer
 from turnout.data.cache import content_hash, hash_of, lock
-from turnout.data.documents import TextFormat, suffixes
+from turnout.data.compressed import suffixes
+from turnout.data.documents import TextFormat
 from turnout.data.files import list_files, refuse_mixed_splits
 from turnout.data.prepared import MANIFEST, UNFINISHED, VERSION, Manifest, open_prepared, read_manifest, write_prepared
 from turnout.data.tokenizer import load_tokenizer

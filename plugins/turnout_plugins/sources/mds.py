@@ -18,12 +18,13 @@ from turnout.api import (
     TokenStream,
     UserError,
     cached_file,
+    decompressed,
     list_files,
     progress,
     reading,
     refuse_mixed_splits,
 )
-from turnout_plugins.sources.mds_shard import Column, PlainShard, damaged, find_rows
+from turnout_plugins.sources.mds_shard import Column, PlainShard, find_rows
 from turnout_plugins.sources.npy import open_npy
 
 _INDEX = "index.json"
@@ -138,13 +139,8 @@ def _beside(index: Path, file: _File) -> Path:
 
 def _unpack(path: Path, shard: _Shard, column: Column, out: IO[bytes]) -> None:
     """Write a compressed shard's tokens as a .npy file, in the narrowest dtype that holds them."""
-    import zstandard
-
-    try:
-        with reading(path), zstandard.open(path) as file:
-            data = np.frombuffer(file.read(shard.raw_data.bytes + 1), np.uint8)
-    except zstandard.ZstdError as error:
-        raise damaged(path, error) from error
+    with reading(path), path.open("rb") as file, decompressed(path, file) as content:
+        data = np.frombuffer(content.read(shard.raw_data.bytes + 1), np.uint8)
     rows = find_rows(str(path), data, shard.samples, column)
     ids = rows.read(data, 0, int(rows.bounds[-1])) if rows.bounds[-1] else data[:0]
     np.save(out, ids if ids.min(initial=0) < 0 else ids.astype(np.min_scalar_type(ids.max(initial=0))))
