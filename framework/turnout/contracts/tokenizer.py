@@ -1,18 +1,19 @@
 """A tokenizer, as data sources and checkpoints get it."""
 
+import copy
 import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 FILES = DEFINITION, CONFIG = "tokenizer.json", "tokenizer_config.json"
-LABEL = "turnout_name"
+LABEL, STARTS = "turnout_name", "turnout_start_token"
 
 
 class Tokenizer(ABC):
@@ -21,7 +22,11 @@ class Tokenizer(ABC):
     end_of_document: int | None = None
     """The id that follows each document, if the vocabulary has one."""
     start: tuple[int, ...] = ()
-    """The ids that its own template puts before a text, for prompts. A corpus does not get them."""
+    """The ids that begin each document and prompt: `own_start`, or none where that is turned off."""
+    own_start: tuple[int, ...] = ()
+    """The ids that Transformers puts before a text."""
+    start_id: int | None = None
+    """The id of its start token, whether or not documents begin with it."""
     definition: str
     """The content of its tokenizer.json."""
     config: dict[str, Any]
@@ -53,6 +58,19 @@ class Tokenizer(ABC):
         ids: list[int] = self.encode_batch([text])[0].tolist()
         return ids
 
+    def with_start(self, wanted: bool) -> Self:
+        """The same tokenizer, with its start token turned on or off."""
+        if (start := self.own_start if wanted else ()) == self.start:
+            return self
+        other = copy.copy(self)
+        other.start = start
+        return other
+
+    @property
+    def identity(self) -> str:
+        """A hash of all that decides the ids of a document, its start and end included."""
+        return hashlib.sha256(f"{self.start} {self.end_of_document} {self.definition}".encode()).hexdigest()[:32]
+
     @property
     def label(self) -> str:
         """The name to record in files that may be shared, which gives away no folder of this machine."""
@@ -65,7 +83,8 @@ class Tokenizer(ABC):
 
     def save(self, folder: Path) -> None:
         """Write the files that `load_tokenizer(folder)` and Transformers' `AutoTokenizer` read."""
-        config = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
+        config: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
         folder.mkdir(parents=True, exist_ok=True)
         (folder / DEFINITION).write_text(self.definition, encoding="utf-8")
-        (folder / CONFIG).write_text(json.dumps({**config, LABEL: self.label, **self.config}, indent=2) + "\n")
+        config |= {LABEL: self.label, STARTS: bool(self.start), **self.config}
+        (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n")

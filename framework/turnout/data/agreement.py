@@ -32,4 +32,5 @@ def agreed_tokenizer(recipe: Recipe, entries: Sequence[Entry], of_model: Tokeniz
                 f"'{other.name}' ({other.vocab_size:,} ids), and their ids differ. Use one tokenizer throughout: "
                 "leave data.tokenizer at auto, or prepare the data again.",
             )
-    return first
+    wanted = recipe.settings.data.start_token
+    return first if wanted == "auto" else first.with_start(wanted)

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from turnout.base.errors import UserError
 from turnout.base.hub import Repository
 from turnout.base.storage import reading
-from turnout.contracts.tokenizer import CONFIG, DEFINITION, LABEL, Tokenizer
+from turnout.contracts.tokenizer import CONFIG, DEFINITION, LABEL, STARTS, Tokenizer
 
 BYTES = "bytes"
 
@@ -80,13 +80,14 @@ class HuggingFaceTokenizer(Tokenizer):
         self.vocab_size = max(self.vocabulary().values(), default=0) + 1
         with suppress(Exception):  # A vocabulary that cannot spell this has no use for prompts.
             framed = self._backend.encode("a")
-            self.start = tuple(framed.ids[: framed.special_tokens_mask.index(0)])
+            self.start = self.own_start = tuple(framed.ids[: framed.special_tokens_mask.index(0)])
         kept = {key: config[key] for key in _KEPT_CONFIG if config.get(key)}
         self.config = {key: value.get("content") if isinstance(value, dict) else value for key, value in kept.items()}
         for token in (str(self.config.pop("eos_token", "")), *_USUAL_ENDS):
             if token and (found := self._backend.token_to_id(token)) is not None:
                 self.config["eos_token"], self.end_of_document = token, found
                 break
+        self.start_id = self.start[0] if self.start else self._backend.token_to_id(self.config.get("bos_token", ""))
 
     def vocabulary(self) -> dict[str, int]:
         return dict(self._backend.get_vocab(with_added_tokens=True))
@@ -157,7 +158,7 @@ def load_tokenizer(reference: str | Path) -> Tokenizer:
         config["chat_template"] = _read_text(template)
     called = config.get(LABEL) or (path.absolute() if path.exists() else reference)
     try:
-        return _parse(str(called), definition, json.dumps(config))
+        return _parse(str(called), definition, json.dumps(config)).with_start(config.get(STARTS, LABEL not in config))
     except ValueError as error:
         raise UserError(f"{file} is not a Hugging Face {DEFINITION}: {error}. Copy or save it again.") from error
 
