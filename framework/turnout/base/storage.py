@@ -1,6 +1,7 @@
 """Reading files with errors that a user can act on, and writing them so that a crash leaves no half of one."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +10,21 @@ from turnout.base.errors import UserError
 
 DRAFT = ".draft-"
 """What the name of anything unfinished starts with."""
+
+# `Path` drops one of the two slashes. fsspec chains schemes with `::`.
+_URL = re.compile(r"([a-z][a-z0-9+._-]*::)*[a-z][a-z0-9+._-]*:/", re.IGNORECASE)
+
+
+def is_url(value: str | Path) -> bool:
+    """Whether a value starts with a scheme, as `s3://bucket` does, and `s3:/bucket` once `Path` has read it."""
+    return _URL.match(str(value).lstrip()) is not None
+
+
+def local_path(value: str | Path) -> Path:
+    """The path that a user gave, with `~` expanded. A URL would silently name a local folder, so it is refused."""
+    if is_url(value):
+        raise UserError(f"{value} is a URL, and only a local path works here. Give a path on a local or mounted disk.")
+    return Path(os.path.expanduser(value))  # noqa: PTH111  # `Path.expanduser` raises for a file named `~draft`.
 
 
 @contextmanager

@@ -8,8 +8,9 @@ from pathlib import Path
 import torch
 
 from turnout.base.errors import UserError
-from turnout.base.storage import reading
-from turnout.checkpoints.format import MANIFEST, Checkpoint, State, digest, list_checkpoints, newest_whole
+from turnout.base.hardware import World
+from turnout.checkpoints.finding import newest_of_run
+from turnout.checkpoints.format import MANIFEST, Checkpoint, State, digest
 from turnout.checkpoints.store import RECIPE, CheckpointStore
 from turnout.contracts.shape import ModelShape
 from turnout.contracts.tokenizer import Tokenizer
@@ -36,16 +37,9 @@ class Pretrained:
 
     @staticmethod
     def of(saved: Checkpoint, fingerprint: str | None = None) -> "Pretrained":
-        def load(boxes: Sequence[Weight]) -> None:
-            # A run that is still training may have pruned this checkpoint since it was verified.
-            with reading(saved.path):
-                # One at a time, or the mapped files' pages would double the memory that the process holds.
-                for box in boxes:
-                    saved.load([box])
-
         fingerprint = fingerprint or digest(saved.path / MANIFEST)[:16]
         return Pretrained(
-            saved.state.shape, saved.tokenizer, fingerprint, saved.check_parameters, load, carried=saved.carried
+            saved.state.shape, saved.tokenizer, fingerprint, saved.check_parameters, saved.load, carried=saved.carried
         )
 
 
@@ -54,12 +48,9 @@ def is_run(path: Path) -> bool:
     return (path / RECIPE).is_file() or CheckpointStore(path).checkpoints.is_dir() or (path / MANIFEST).is_file()
 
 
-def open_run(path: Path) -> Checkpoint:
-    """A run's newest whole checkpoint, or the checkpoint that the path names."""
-    paths = [path] if (path / MANIFEST).is_file() else list_checkpoints(CheckpointStore(path).checkpoints)
-    if not paths:
-        raise UserError(f"{path} has no checkpoint. Give the run_dir of a run that has saved one.")
-    saved, damaged = newest_whole(paths)
+def open_run(path: Path, world: World | None = None) -> Checkpoint:
+    """A run's newest whole checkpoint, or the one that the path names. The ranks of a `world` share the work."""
+    saved, damaged = newest_of_run(path, world)
     for newer, reason in damaged.items():
         warnings.warn(f"{newer} is damaged ({reason}), so {saved.path.name} is used.", stacklevel=2)
     return saved

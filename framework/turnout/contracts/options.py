@@ -5,6 +5,9 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationInfo, field_validator
 
+from turnout.base.errors import UserError
+from turnout.base.storage import local_path
+
 Auto = Literal["auto"]
 
 
@@ -45,17 +48,21 @@ class Text(str):
 def locate(value: str | Path) -> Path:
     """The absolute path that a recipe's value names."""
     folder = value.folder if isinstance(value, Text) else Path()
-    return (folder / Path(value).expanduser()).resolve()
+    return (folder / local_path(value)).resolve()
 
 
 def _path(value: Any) -> Any:
     if value == "":
         raise ValueError("expected a path, not an empty string")
-    return locate(value) if isinstance(value, str | Path) else value
+    try:
+        return locate(value) if isinstance(value, str | Path) else value
+    except UserError as error:
+        # Validation adds the key, and where it was written, to this kind of error only.
+        raise ValueError(str(error)) from error
 
 
 def _path_or_name(value: Any) -> Any:
-    return str(locate(value)) if value and isinstance(value, str | Path) and locate(value).exists() else value
+    return str(path) if value and isinstance(value, str | Path) and (path := _path(value)).exists() else value
 
 
 RecipePath = Annotated[Path, BeforeValidator(_path)]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from turnout.base.errors import UserError, suggestion
 from turnout.base.locations import shipped
+from turnout.base.storage import local_path
 from turnout.recipe.document import MAX_DEPTH, Node, read_file, read_override
 from turnout.recipe.settings import SECTIONS
 from turnout.registry.hooks import CONTRACTS
@@ -27,7 +28,7 @@ def built_in_recipes() -> dict[str, Path]:
 
 def find_recipe(reference: str | Path, folder: Path = Path()) -> Path:
     """The file that a path relative to `folder`, or else a built-in recipe's name, stands for."""
-    path, built_in = folder / Path(reference).expanduser(), built_in_recipes()
+    path, built_in = folder / local_path(reference), built_in_recipes()
     if path.exists() and not path.is_dir():
         return path
     if (name := str(reference).lower()) in built_in:
