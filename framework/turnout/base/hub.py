@@ -1,7 +1,8 @@
-"""The files of a Hugging Face model, in a folder or on the Hub. Only JSON and safetensors are ever opened."""
+"""The files of a Hugging Face model, in a folder or on the Hub. Nothing that can run code is opened."""
 
 __lazy_modules__ = ["huggingface_hub", "huggingface_hub.errors"]
 
+import io
 import json
 import re
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download
+from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from safetensors import SafetensorError, safe_open
 
@@ -19,7 +20,7 @@ from turnout.base.storage import reading
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 
 _HUB_NAME = re.compile(r"(?P<name>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>\w[\w./-]*))?", re.ASCII)
-_MAX_JSON_BYTES = 2**25
+_MAX_SETTINGS_BYTES = 2**28
 
 
 class Repository:
@@ -28,6 +29,7 @@ class Repository:
     def __init__(self, reference: str) -> None:
         self.reference, self._folder = reference, Path(reference)
         self._name = self._revision = None
+        self._pinned = False
         if self._folder.is_file():
             raise UserError(f"{reference} is a file. Give the folder of a run or of a Hugging Face model.")
         if not self._folder.is_dir():
@@ -41,30 +43,64 @@ class Repository:
         """A file's path on this machine, or None if the model has no such file."""
         if self._name is None:
             return self._folder / file if (self._folder / file).is_file() else None
+        if self._pinned and (cached := try_to_load_from_cache(self._name, file, revision=self._revision)) is not None:
+            return Path(cached) if isinstance(cached, str) else None  # The cache also records what a commit lacks.
         try:
+            # The library retries a server's errors, rate limits and lost connections, with growing pauses.
             path = Path(hf_hub_download(self._name, file, revision=self._revision))
         except Exception as error:  # Which HTTP library's errors come through depends on the version.
-            if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
+            if self._lacks(error):
                 return None
-            if isinstance(error, LocalEntryNotFoundError) and self._folder.is_dir():
-                # Offline the cache is all there is, and a mirror may refuse a file that it lacks rather than say so.
-                return None
-            reason = str(error).strip().partition("\n")[0]
+            cause = error.__cause__ if isinstance(error, LocalEntryNotFoundError) and error.__cause__ else error
+            reason = str(cause).strip().partition("\n")[0]
+            remedy = "Check the path or the name; for a gated model, run `hf auth login`."
+            if self._pinned:
+                remedy = "Try again later, or set HF_HUB_OFFLINE=1 if the cache holds all of the model's files."
             raise UserError(
-                f"'{self.reference}' is not a folder, and its {file} cannot be had from the Hugging Face Hub "
-                f"({reason}). Check the path or the name; for a gated model, run `hf auth login`."
+                f"'{self.reference}' is not a folder, and its {file} is not available from the Hugging Face Hub "
+                f"({reason}). {remedy}"
             ) from error
         # A snapshot is named for its commit. All further files come from that one, even if the branch moves.
-        self._folder, self._revision = path.parent, path.parent.name
+        self._folder, self._revision, self._pinned = path.parent, path.parent.name, True
         return path
+
+    def _lacks(self, error: Exception) -> bool:
+        """Whether an error says that the model has no such file. Any other leaves unknown what the file would say."""
+        if not isinstance(error, LocalEntryNotFoundError):
+            return isinstance(error, EntryNotFoundError)
+        # A mirror's 404 comes without the Hub's own error code. In offline mode, the cache is all that there is.
+        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+        return self._pinned and (status == 404 or constants.HF_HUB_OFFLINE)
+
+    def glob(self, pattern: str) -> list[str]:
+        """The names of a folder's files that match. A model on the Hub is not searched."""
+        found = self._folder.glob(pattern) if self._name is None else ()
+        return sorted(path.relative_to(self._folder).as_posix() for path in found)
+
+    def read_bytes(self, file: str) -> bytes | None:
+        """A file's content, if the model has that file."""
+        if (path := self.find(file)) is None:
+            return None
+        with reading(path):
+            if path.stat().st_size > _MAX_SETTINGS_BYTES:
+                raise UserError(f"{path} is too large to be a tokenizer or a model's settings. Check the path.")
+            return path.read_bytes()
+
+    def read_text(self, file: str) -> str | None:
+        """A file's text, if the model has that file."""
+        try:
+            content = self.read_bytes(file)
+            return None if content is None else io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
+        except UnicodeError as error:
+            raise UserError(f"{self.find(file)} is not UTF-8 text. Copy or download it again.") from error
 
     def read_json(self, file: str) -> dict[str, Any] | None:
         """The object in a JSON file, if the model has that file."""
-        if (path := self.find(file)) is None:
+        if (text := self.read_text(file)) is None:
             return None
+        path = self.find(file)
         try:
-            with reading(path), path.open("rb") as opened:
-                content = json.loads(opened.read(_MAX_JSON_BYTES))
+            content = json.loads(text)
         except (ValueError, RecursionError) as error:
             raise UserError(f"{path} is not valid JSON ({error}). Copy or download it again.") from error
         if not isinstance(content, dict):

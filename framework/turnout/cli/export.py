@@ -1,23 +1,24 @@
 """`turnout export`"""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import turnout
+from turnout.base.storage import local_path
 from turnout.base.terminal import printable
 
 
 def export(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or one of its checkpoints.")],
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run folder, or one of its checkpoints.")],
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="A new or empty folder.")],
     dtype: Annotated[str, typer.Option(metavar="fp32|bf16|fp16", help="Of the stored weights.")] = "fp32",
     tokenizer: Annotated[
-        str, typer.Option(metavar="NAME", help="For a run that records none: bytes, a model's name or a path.")
+        str,
+        typer.Option(metavar="NAME", help="In place of the run's, or if it has none: bytes, a model's name or a path."),
     ] = "auto",
 ) -> None:
     """Write a run as a Hugging Face model folder, with its tokenizer."""
     config = turnout.export(run, folder, dtype=dtype, tokenizer=tokenizer)
-    size = sum(path.stat().st_size for path in folder.iterdir())
+    size = sum(path.stat().st_size for path in local_path(folder).iterdir())
     print(printable(f"{folder}: {config['architectures'][0]} in {config['dtype']}, {size / 1e6:,.1f} MB"))

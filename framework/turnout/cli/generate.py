@@ -24,7 +24,7 @@ def generate(
     top_k: Annotated[int | None, typer.Option(min=1, help="Choose among this many likeliest tokens.")] = None,
     top_p: Annotated[float, typer.Option(help="Choose among the fewest that have this much probability.")] = 1.0,
     seed: Annotated[int | None, typer.Option(min=0, help="Makes the sample repeatable.")] = None,
-    ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Go on past the end of a document.")] = False,
+    ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Go on past the model's end tokens.")] = False,
 ) -> None:
     """Print a prompt, and a model's continuation of it as it is sampled."""
     tune_process()

@@ -13,7 +13,9 @@ from torch import Tensor
 
 from turnout.base.errors import UserError
 from turnout.base.hardware import World
-from turnout.checkpoints.pretrained import choose_tokenizer, was_imported
+from turnout.checkpoints.huggingface.carried import end_tokens
+from turnout.checkpoints.model_tokenizer import tokenizer_for
+from turnout.checkpoints.pretrained import was_imported
 from turnout.commands.network import load_network
 from turnout.commands.opening import open_model
 from turnout.contracts.block import STANDARD_LAYOUT
@@ -29,14 +31,18 @@ class LanguageModel:
     """A run or a Hugging Face model, loaded once for any number of prompts."""
 
     def __init__(self, reference: str, overrides: Sequence[str] = ()) -> None:
-        opened = open_model(reference, overrides, (), World())
+        opened = open_model(reference, overrides, ("data.start_token",), World())
         settings, self.shape = opened.recipe.settings, opened.shape
-        self._tokenizer = choose_tokenizer(opened.model.tokenizer, settings.data.tokenizer, self.shape)
+        self._tokenizer = tokenizer_for(opened.model, settings.data.tokenizer)
+        if self._tokenizer is not None and settings.data.start_token != "auto":
+            self._tokenizer = self._tokenizer.with_start(settings.data.start_token)
+        self._start = list(self._tokenizer.start) if self._tokenizer else []
+        self.end_tokens = frozenset(end_tokens(opened.model.carried, self._tokenizer))
+        """The ids at which `generate` and `stream` stop."""
         self._network = load_network(opened)
         standard = opened.recipe.block.options.layout == STANDARD_LAYOUT
 
-        self._imported = was_imported(opened.state)
-        longer = self._imported and standard and "seq_len" not in settings.model.model_fields_set
+        longer = was_imported(opened.state) and standard and "seq_len" not in settings.model.model_fields_set
         self.window = max(self.shape.seq_len, self.shape.max_positions if longer else 0)
         """The most tokens that the model sees at once: as many as it was trained on, unless `model.seq_len` is set."""
 
@@ -58,11 +64,11 @@ class LanguageModel:
         return "".join(self.stream(prompt, **options))
 
     def stream(self, prompt: str = "", *, ignore_eos: bool = False, **options: Any) -> Iterator[str]:
-        """That text as it is made, up to the end of a document. The other options are those of `sample`."""
+        """That text as it is made, up to an end token. The other options are those of `sample`."""
         tokenizer, context = self.tokenizer, self._encode(prompt)
         ids = self.sample(context, **options)
         if not ignore_eos:
-            ids = takewhile(lambda token: token != tokenizer.end_of_document, ids)
+            ids = takewhile(lambda token: token not in self.end_tokens, ids)
         return tokenizer.decode_stream(ids, after=context)
 
     def sample(
@@ -82,7 +88,7 @@ class LanguageModel:
         self._check(ids)
         if len(ids) > self.window:
             warnings.warn(f"The prompt has {len(ids):,} tokens. The model sees the last {self.window:,}.", stacklevel=2)
-        return self._sample(list(ids[-self.window :]), max_tokens, sampler, random.Random(seed))
+        return self._sample(self._latest(list(ids), self.window), max_tokens, sampler, random.Random(seed))
 
     @torch.no_grad()
     def logits(self, ids: Sequence[int]) -> Tensor:
@@ -97,7 +103,7 @@ class LanguageModel:
         try:
             for _ in range(count):
                 if len(context) > self.window:
-                    context, seen = context[-max(1, int(self.window * _KEPT_OF_FULL_WINDOW)) :], 0
+                    context, seen = self._latest(context, max(1, int(self.window * _KEPT_OF_FULL_WINDOW))), 0
                 # The mode ends before each yield, or it would reach into the caller's code.
                 with torch.inference_mode():
                     logits = decoder.next_logits(context, seen)
@@ -107,6 +113,11 @@ class LanguageModel:
                 yield token
         finally:
             self._idle = [decoder]
+
+    def _latest(self, ids: list[int], count: int) -> list[int]:
+        """The last `count` ids, where a start token keeps its place at the front: a model relies on seeing it."""
+        start = self._start if ids[: len(self._start)] == self._start and len(self._start) < count else []
+        return ids if len(ids) <= count else start + ids[len(start) - count :]
 
     def _take_decoder(self, capacity: int) -> Decoder:
         """The last sample's decoder, with its recordings, if that sample is over and had room enough."""
@@ -122,9 +133,8 @@ class LanguageModel:
         except UnicodeEncodeError:
             raise UserError("The prompt is not valid UTF-8. Check the encoding of the terminal or the file.") from None
         ids = tokenizer.encode(prompt)
-        # An imported model expects its tokenizer's start token. Turnout's own training data never has one.
-        if self._imported and tuple(ids[: len(tokenizer.start)]) != tokenizer.start:
-            ids = [*tokenizer.start, *ids]
+        if ids[: len(self._start)] != self._start:  # A chat template writes the start token out.
+            ids = self._start + ids
         return ids or (tokenizer.encode("\n") if tokenizer.end_of_document is None else [tokenizer.end_of_document])
 
     def _check(self, ids: Sequence[int]) -> None:

@@ -14,6 +14,13 @@ from numpy.typing import NDArray
 
 FILES = DEFINITION, CONFIG = "tokenizer.json", "tokenizer_config.json"
 LABEL, STARTS = "turnout_name", "turnout_start_token"
+GENERIC_CONFIG = {
+    "tokenizer_class": "PreTrainedTokenizerFast",
+    "clean_up_tokenization_spaces": False,
+    # Transformers 4 would add `token_type_ids`, whose embeddings GPT-2 adds to its input.
+    "model_input_names": ["input_ids", "attention_mask"],
+}
+"""What a tokenizer's own config is laid over. That class runs a definition as it is written."""
 
 
 class Tokenizer(ABC):
@@ -28,11 +35,15 @@ class Tokenizer(ABC):
     start_id: int | None = None
     """The id of its start token, whether or not documents begin with it."""
     definition: str
-    """The content of its tokenizer.json."""
+    """The content of its tokenizer.json, with the tokens and options that the files beside it add."""
     config: dict[str, Any]
-    """Its special tokens and chat template, as tokenizer_config.json has them."""
+    """Its special tokens, chat template and other settings, as tokenizer_config.json has them."""
+    added_tokens: frozenset[str] = frozenset()
+    """The tokens that are found in the text before it is split, such as special tokens."""
     context_free = False
     """Whether text may be cut anywhere and the pieces encoded apart."""
+    separators: str | None = None
+    """The only characters before which text may be cut, if a token can depend on text at any distance up to one."""
 
     @abstractmethod
     def vocabulary(self) -> dict[str, int]:
@@ -52,7 +63,7 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def token_bytes(self) -> NDArray[np.int64]:
-        """(vocab_size,): the UTF-8 bytes of text that each id stands for, and 0 for special tokens."""
+        """(vocab_size,): the UTF-8 bytes of text that each id stands for in the middle of a document."""
 
     def encode(self, text: str) -> list[int]:
         ids: list[int] = self.encode_batch([text])[0].tolist()
@@ -69,7 +80,8 @@ class Tokenizer(ABC):
     @property
     def identity(self) -> str:
         """A hash of all that decides the ids of a document, its start and end included."""
-        return hashlib.sha256(f"{self.start} {self.end_of_document} {self.definition}".encode()).hexdigest()[:32]
+        rules = self.start, self.end_of_document, bool(self.config.get("split_special_tokens")), self.definition
+        return hashlib.sha256(json.dumps(rules).encode()).hexdigest()[:32]
 
     @property
     def label(self) -> str:
@@ -81,10 +93,13 @@ class Tokenizer(ABC):
         """Equal for two tokenizers whose ids mean the same, whatever their names and however they were saved."""
         return hashlib.sha256(json.dumps(self.vocabulary(), sort_keys=True).encode()).hexdigest()[:16]
 
+    def exported(self) -> tuple[str, dict[str, Any]]:
+        """The definition and config with which Transformers gives the ids that the model was trained on."""
+        return self.definition, self.config
+
     def save(self, folder: Path) -> None:
-        """Write the files that `load_tokenizer(folder)` and Transformers' `AutoTokenizer` read."""
-        config: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
+        """Write the files from which `load_tokenizer(folder)` gives this tokenizer, with its name and its start."""
+        config = GENERIC_CONFIG | self.config | {LABEL: self.label, STARTS: bool(self.start)}
         folder.mkdir(parents=True, exist_ok=True)
         (folder / DEFINITION).write_text(self.definition, encoding="utf-8")
-        config |= {LABEL: self.label, STARTS: bool(self.start), **self.config}
-        (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+        (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")

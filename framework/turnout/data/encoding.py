@@ -1,11 +1,11 @@
-"""Tokenize documents of any length on all cores, in bounded memory, to the tokens that each would give whole."""
+"""Tokenize documents of any length on all cores, a piece at a time, to the tokens that each would give whole."""
 
 import os
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import chain, islice
+from itertools import accumulate, chain, islice, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,14 +14,20 @@ from turnout.contracts.source import Ids
 from turnout.contracts.tokenizer import Tokenizer
 from turnout.data.documents import Fragment
 
-PIECE_CHARACTERS = 2**13
-_CONTEXT = 48
-"""Characters on each side of a cut that are tried together, to see that no token would cross it."""
-_BATCH_CHARACTERS = 2**18 * min(os.cpu_count() or 1, 64)
+PIECE_CHARACTERS = 2**16
+_CONTEXT = 64
+"""The fewest characters on each side of a cut that are tried together, to see that no token would cross it."""
+_BATCH_CHARACTERS = 2**19 * min(os.cpu_count() or 1, 32)
 _OVERHEAD = 64
 """What a piece costs beside its text, in characters, so that a batch of tiny documents is bounded too."""
-_CUTS = [re.compile(pattern) for pattern in (r"(?<=\w) (?=\w)", r"(?<=\S)\s", r"(?<=\w)\W", r"(?s:.)")]
-"""Where to try a cut, the safest first: between words, before white space, before punctuation, anywhere."""
+_EDGE = re.compile(r"\b|(?<=\s)\S|(?<=\S)\s")
+"""Where a run of word characters, of punctuation or of white space ends. It matches in reversed text too.
+
+A run is never cut. How it is split into tokens can depend on its whole length, as with digits in groups of three.
+"""
+_CUTS = [re.compile(pattern) for pattern in (r"(?<=\w) (?=\w)", r"(?<=\S)\s", r"(?<=\w)\W", r"(?<=\W)\w")]
+"""Where to try a cut, the safest first: between words, before white space, before punctuation, before a word."""
+_TRIES = 16
 
 
 _Piece = tuple[str, int, bool]
@@ -50,8 +56,8 @@ def _encode(batch: list[_Piece], tokenizer: Tokenizer) -> Run:
     texts, skips, lasts = zip(*batch, strict=True)
     ids, lengths = tokenizer.encode_batch(texts)
     if any(skips):
-        parts = np.split(ids, np.cumsum(lengths)[:-1])
-        ids = np.concatenate([part[skip:] for part, skip in zip(parts, skips, strict=True)])
+        places = zip(pairwise(accumulate(lengths, initial=0)), skips, strict=True)
+        ids = np.concatenate([ids[start + skip : stop] for (start, stop), skip in places])
     return ids, np.subtract(lengths, skips).cumsum()[np.array(lasts)]
 
 
@@ -67,25 +73,61 @@ def _batches(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
 
 
 def _pieces(fragments: Iterable[Fragment], tokenizer: Tokenizer) -> Iterator[_Piece]:
-    text, skip = "", 0
+    held: list[str] = []
+    size, uncut, skip = 0, 0, 0
     for fragment, last in fragments:
-        text, start = text + fragment, 0
-        while len(text) - start > 2 * PIECE_CHARACTERS:
-            cut, repeated = _find_cut(text, start + PIECE_CHARACTERS, tokenizer)
-            yield text[start:cut], skip, False
-            start, skip = cut - (_CONTEXT if repeated else 0), repeated
-        text = text[start:]
+        if last and not held and len(fragment) <= 2 * PIECE_CHARACTERS:
+            yield fragment, 0, True
+            continue
+        held.append(fragment)
+        # Text with no place to cut is searched again only once it has doubled, which keeps the time linear.
+        if (size := size + len(fragment)) < 2 * uncut and not last:
+            continue
+        text, start, earliest = "".join(held), 0, PIECE_CHARACTERS
+        while earliest + PIECE_CHARACTERS < len(text):
+            if found := _find_cut(text, start, earliest, tokenizer):
+                context, cut, repeated = found
+                yield text[start:cut], skip, False
+                start, skip, earliest = context, repeated, cut
+            earliest += PIECE_CHARACTERS
         if last:
-            yield text, skip, True
-            text, skip = "", 0
+            yield text[start:], skip, True
+            held, size, uncut, skip = [], 0, 0, 0
+        else:
+            held, size = [text[start:]], len(text) - start
+            uncut = size if size > 3 * PIECE_CHARACTERS else 0
 
 
-def _find_cut(text: str, earliest: int, tokenizer: Tokenizer) -> tuple[int, int]:
-    """A place that no token crosses, and how many tokens the context before it gives."""
-    latest = earliest + PIECE_CHARACTERS - _CONTEXT
-    for match in chain.from_iterable(islice(cuts.finditer(text, earliest, latest), _CONTEXT) for cuts in _CUTS):
+def _find_cut(text: str, start: int, earliest: int, tokenizer: Tokenizer) -> tuple[int, int, int] | None:
+    """A place that no token crosses, as: where its context starts, the place, and the tokens between the two.
+
+    The piece that it ends begins at `start`. The context on both sides is made of whole runs.
+    """
+    latest = earliest + PIECE_CHARACTERS
+    patterns = (
+        _CUTS
+        if tokenizer.separators is None
+        else [re.compile(rf"(?<=\S){re.escape(each)}") for each in tokenizer.separators]
+    )
+    for match in chain.from_iterable(islice(cuts.finditer(text, earliest, latest), _TRIES) for cuts in patterns):
         cut = match.start()
-        before = tokenizer.encode(text[cut - _CONTEXT : cut])
-        if before and tokenizer.encode(text[cut - _CONTEXT : cut + _CONTEXT])[: len(before)] == before:
-            return cut, len(before)
-    return earliest, 0
+        if (end := _EDGE.search(text, cut + _CONTEXT)) is None or end.start() == len(text):
+            continue  # That run may go on in the next fragment.
+        context = _run_start(text, start, max(start, cut - _CONTEXT))
+        before = tokenizer.encode(text[context:cut])
+        if before and tokenizer.encode(text[context : end.start()])[: len(before)] == before:
+            return context, cut, len(before)
+    return None
+
+
+def _run_start(text: str, start: int, place: int) -> int:
+    """Where the run that holds `place` begins, or `start` if that is later."""
+    reach = _CONTEXT
+    while True:
+        first = max(start, place - reach)
+        backwards = text[first : place + 1][::-1]
+        if (edge := _EDGE.search(backwards, 1)) and edge.start() < len(backwards):
+            return place + 1 - edge.start()
+        if first == start:
+            return start
+        reach *= 4

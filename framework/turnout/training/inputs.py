@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 
+from turnout.checkpoints.growth import with_rows
 from turnout.checkpoints.origin import open_pretrained
 from turnout.checkpoints.pretrained import Pretrained
 from turnout.contracts.shape import ModelShape
+from turnout.data.agreement import agreed_tokenizer
 from turnout.data.corpus import Data
 from turnout.recipe.recipe import Recipe
 from turnout.recipe.sizes import model_sizes
@@ -16,6 +18,9 @@ def open_inputs(
     """`origin` stands in for `model.init_from`."""
     if origin is None and recipe.settings.model.init_from is not None:
         origin = open_pretrained(recipe.settings.model.init_from)
+    gained = _missing_rows(recipe, origin) if origin else 0
+    if origin and gained:
+        origin = with_rows(origin, origin.shape.vocab_size + gained)
     sizes = model_sizes(recipe, origin.shape if origin else None)
     tokenizer = origin.tokenizer if origin else None
     data = open_data(recipe, seq_len=sizes["seq_len"], model_tokenizer=tokenizer, vocab_size=sizes["vocab_size"])
@@ -26,5 +31,13 @@ def open_inputs(
             f"{recipe.settings.model.init_from} records no tokenizer, and its {data.vocab_size:,} token ids are not "
             f"those of '{data.tokenizer.name}'. Name the tokenizer that it was trained with.",
         )
+    if gained:
+        data.notes.append(f"The model gains {gained:,} row(s) for new token ids, each the mean of its other rows.")
     sizes["vocab_size"] = data.vocab_size
     return ModelShape(**sizes), data, origin
+
+
+def _missing_rows(recipe: Recipe, origin: Pretrained) -> int:
+    """How many more ids the run's tokenizer has than the model has rows."""
+    tokenizer = agreed_tokenizer(recipe, [], origin.tokenizer)
+    return max(0, tokenizer.vocab_size - origin.shape.vocab_size) if tokenizer else 0

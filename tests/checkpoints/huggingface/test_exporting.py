@@ -61,15 +61,16 @@ def test_refuses_a_shape_that_no_architecture_has(tmp_path, model):
     assert not (tmp_path / "out").exists()
 
 
-def test_a_vocabulary_that_is_padded_inside_keeps_its_true_rows(tmp_path):
+@pytest.mark.parametrize("starts", [True, False])
+def test_a_vocabulary_that_is_padded_inside_keeps_its_true_rows_and_prompts_start_as_its_documents(tmp_path, starts):
     tokenizer = save_tokenizer(tmp_path / "bpe", starts=True)
-    run = train_run(tmp_path, data={"tokenizer": "bpe"})
+    run = train_run(tmp_path, data={"tokenizer": "bpe", "start_token": starts})
     config = turnout.export(run, tmp_path / "out")
     assert len(load_file(tmp_path / "out/model.safetensors")["transformer.wte.weight"]) == config["vocab_size"] == 270
     assert_same_logits(run, tmp_path / "out")
     exported = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
-    # The run's data had no start token, so its prompts get none.
-    assert [1, *exported.encode("the train, naïve")] == tokenizer.encode("the train, naïve")
+    assert exported.encode("the train, naïve") == tokenizer.encode("the train, naïve", add_special_tokens=starts)
+    assert list(exported("the")) == exported.model_input_names == ["input_ids", "attention_mask"]
     assert (exported.eos_token_id, exported.bos_token_id) == (config["eos_token_id"], config["bos_token_id"]) == (0, 1)
 
 
@@ -78,7 +79,11 @@ def test_bytes_is_a_real_tokenizer_and_transformers_writes_our_text(tmp_path, ki
     model = dict(zip(("positions", "norm", "mlp"), kinds, strict=True)) | {"bias": False, "vocab_size": 900}
     run = train_run(tmp_path, "optimizer.lr=1e-6", model=model)
     turnout.export(run, tmp_path / "out")
-    tokenizer, text = transformers.AutoTokenizer.from_pretrained(tmp_path / "out"), " naïve , 汉字\r\n\t<|endoftext|>"
+    tokenizer, text = (
+        transformers.AutoTokenizer.from_pretrained(tmp_path / "out"),
+        " naïve , 汉字\r\n\t<|endoftext|>Ā\0a",
+    )
+    assert tokenizer.eos_token_id == 0 and turnout.load_model(tmp_path / "out").tokenizer.name == "bytes"
     assert (len(tokenizer), tokenizer.encode(text)) == (256, list(text.encode()))
     assert tokenizer.decode(list(text.encode())) == text
     ids = load_peer(tmp_path / "out").generate(**tokenizer("the", return_tensors="pt"), max_new_tokens=10)
@@ -130,6 +135,25 @@ def test_overwrites_nothing(tmp_path, run):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
+def test_a_second_export_into_the_same_folder_is_refused_and_harms_nothing(tmp_path, run, monkeypatch):
+    write = exporting._write_weights
+
+    def write_and_meet_another(*arguments):
+        write(*arguments)
+        assert "Another export is writing" in commands.turnout("export", run, tmp_path / "out", status=2).stderr
+
+    monkeypatch.setattr(exporting, "_write_weights", write_and_meet_another)
+    turnout.export(run, tmp_path / "out")
+    assert_same_logits(run, tmp_path / "out")
+
+
+def test_a_url_is_not_taken_for_a_folder(tmp_path, run, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UserError, match="is a URL"):
+        turnout.export(run, "s3://bucket/model")
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_full_disk_leaves_nothing(tmp_path, run):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
@@ -152,7 +176,7 @@ def test_a_killed_export_does_not_look_complete_and_can_be_repeated(tmp_path, ru
         "turnout.export(*sys.argv[1:])"
     )
     assert subprocess.run([sys.executable, "-B", "-c", script, run, out]).returncode == -signal.SIGXFSZ
-    assert [path.name[0] for path in out.iterdir()] == ["."]
+    assert {path.name[0] for path in out.iterdir()} == {"."}
     assert "GPT2LMHeadModel in float32" in commands.turnout("export", run, out).stdout
     assert not list(out.glob(".*"))
     assert_same_logits(run, out)

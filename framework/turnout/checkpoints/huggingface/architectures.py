@@ -20,6 +20,8 @@ class Architecture:
     """Whether its projections have biases, or the config keys that say so together. Its LayerNorms always do."""
     keys: dict[str, str]
     """The config key for each field of a `ModelShape`."""
+    repeats: dict[str, str] = field(default_factory=dict)
+    """Config keys that other programs read, each with the key whose value it repeats."""
     defaults: dict[str, Any]
     """What Transformers takes for a key that a config leaves out."""
     fixed: dict[str, Any] = field(default_factory=dict)
@@ -59,6 +61,7 @@ _GPT2 = Architecture(
         "mlp": "activation_function",
         "tie_embeddings": "tie_word_embeddings",
     },
+    repeats={"n_ctx": "n_positions"},  # For conversion to GGUF.
     defaults={
         "n_inner": None,
         "layer_norm_epsilon": 1e-5,

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from turnout.base.errors import UserError
-from turnout.checkpoints.huggingface.architectures import ARCHITECTURES, Architecture
+from turnout.checkpoints.huggingface.architectures import ARCHITECTURES, Architecture, architecture_for
 from turnout.contracts.shape import MlpKind, ModelShape
 from turnout.recipe.settings import ModelSettings
 
@@ -28,11 +28,13 @@ _FIXED_IN_ALL: dict[str, Any] = {
     "rope_interleaved": False,
     "pruned_heads": {},
 }
+_OF_THE_ORIGINAL = ("architectures", "auto_map", "_name_or_path", "tokenizer_class")
+"""Keys that name code or files of an imported model, which an export does not have."""
 
 
 def write_config(architecture: Architecture, shape: ModelShape) -> dict[str, Any]:
     """The config of a shape that the architecture expresses."""
-    # Rotary positions have no table, so a run may have trained on more than `max_positions`.
+    # Rotary positions have no embedding, so a run may have trained on more than `max_positions`.
     fields = vars(shape) | {"mlp": _ACTIVATIONS[shape.mlp][0], "max_positions": max(shape.max_positions, shape.seq_len)}
     config = {
         "architectures": [architecture.class_name],
@@ -41,11 +43,28 @@ def write_config(architecture: Architecture, shape: ModelShape) -> dict[str, Any
         **{key: shape.dropout if used else 0.0 for key, used in architecture.dropouts.items()},
         **architecture.fixed,
     }
+    config |= {key: config[other] for key, other in architecture.repeats.items()}
     if isinstance(architecture.bias, tuple):
         config |= dict.fromkeys(architecture.bias, shape.bias)
     if shape.positions == "rope":
         config["rope_theta"] = shape.rope_theta
     return config
+
+
+def export_config(shape: ModelShape, imported: Mapping[str, Any]) -> tuple[Architecture, dict[str, Any]]:
+    """A trained model's config. If it was `imported` with one, that is kept but for what training changed."""
+    if not imported:
+        architecture = architecture_for(shape)
+        return architecture, write_config(architecture, shape)
+    architecture, original = read_config(imported)
+    before, after = write_config(architecture, original), write_config(architecture, shape)
+    # Keys that the file lacks are written too: Transformers 4 does not find `rope_theta` where version 5 puts it.
+    unsaid = {key: value for key, value in after.items() if key not in architecture.dropouts}
+    kept = {key: value for key, value in imported.items() if key not in _OF_THE_ORIGINAL}
+    config = unsaid | kept | {key: value for key, value in after.items() if value != before[key]}
+    if shape.seq_len > ((architecture.defaults | config).get("sliding_window") or shape.seq_len):
+        config["sliding_window"] = None  # It has now been trained to attend further.
+    return architecture, config
 
 
 def read_config(written: Mapping[str, Any]) -> tuple[Architecture, ModelShape]:

@@ -2,33 +2,37 @@
 
 import json
 import math
-import shutil
-import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from turnout.base.errors import RunError, UserError, suggestion
+from turnout.base.errors import UserError, suggestion
 from turnout.base.hub import CONFIG, INDEX, WEIGHTS
-from turnout.base.storage import sync
-from turnout.checkpoints.format import Checkpoint
-from turnout.checkpoints.huggingface.architectures import architecture_for
-from turnout.checkpoints.huggingface.config import write_config
+from turnout.checkpoints.huggingface.carried import (
+    GENERATION,
+    SENTENCEPIECE,
+    generation_config,
+    settings,
+    with_special_ids,
+)
+from turnout.checkpoints.huggingface.config import export_config
+from turnout.checkpoints.huggingface.folder import filling
 from turnout.checkpoints.huggingface.tensors import Link, link_tensors
-from turnout.checkpoints.pretrained import Pretrained, choose_tokenizer, open_run, was_imported
+from turnout.checkpoints.model_tokenizer import tokenizer_for
+from turnout.checkpoints.pretrained import Pretrained, open_run
 from turnout.contracts.block import STANDARD_LAYOUT
 from turnout.contracts.precision import DTYPES
-from turnout.contracts.tokenizer import DEFINITION, Tokenizer
+from turnout.contracts.tokenizer import CONFIG as TOKENIZER_CONFIG
+from turnout.contracts.tokenizer import DEFINITION, GENERIC_CONFIG, Tokenizer
 from turnout.contracts.weight import Weight
 
 SHARD_BYTES = 5 * 10**9
 _PIECE_ELEMENTS = 2**22
-_DRAFT = ".unfinished-export-"
+_ROLES = ("bos_token", "eos_token", "pad_token")
 _SAFETENSORS_DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 
 
@@ -37,7 +41,7 @@ def export_run(run: Path, folder: Path, dtype_name: str, tokenizer_name: str) ->
     dtype = next((dtype for name, dtype in DTYPES.items() if name == dtype_name.lower()), None)
     if dtype is None:
         raise UserError(f"There is no dtype '{dtype_name}'. {suggestion(dtype_name, DTYPES)}")
-    with _filling(folder) as draft:
+    with filling(folder) as draft:
         saved = open_run(run)
         model, shape = Pretrained.of(saved), saved.state.shape
         if saved.state.block_layout != STANDARD_LAYOUT:
@@ -46,52 +50,25 @@ def export_run(run: Path, folder: Path, dtype_name: str, tokenizer_name: str) ->
                 "architecture is known to match. A block that has the standard one's parameters and mathematics "
                 "says so with `layout = STANDARD_LAYOUT`. This run still works with eval and generate."
             )
-        architecture = architecture_for(shape)
+        architecture, config = export_config(shape, settings(model.carried, CONFIG))
         links = link_tensors(architecture, shape)
         model.check_parameters({link.parameter for link in links if link.parameter})
-        tokenizer = choose_tokenizer(model.tokenizer, tokenizer_name, shape)
+        tokenizer = tokenizer_for(model, tokenizer_name)
 
         _write_weights(draft, model, links, dtype)
         if tokenizer is None:
             warnings.warn(f"{run} records no tokenizer, so none is written. --tokenizer names one.", stacklevel=2)
-        else:
-            _write_tokenizer(draft, tokenizer, saved)
-        special, stored = _special_ids(tokenizer), str(dtype).removeprefix("torch.")
+        ids = _write_tokenizer(draft, tokenizer) if tokenizer else dict.fromkeys(f"{role}_id" for role in _ROLES)
+        if SENTENCEPIECE in model.carried:
+            (draft / SENTENCEPIECE).write_bytes(model.carried[SENTENCEPIECE])
+        unused = range(tokenizer.vocab_size if tokenizer else shape.vocab_size, shape.vocab_size)
+        _write_json(draft / GENERATION, generation_config(model.carried, ids, unused))
         # Transformers 4 reads the first name for the dtype, and Transformers 5 the second.
-        config = write_config(architecture, shape) | special | {"torch_dtype": stored, "dtype": stored}
+        config = with_special_ids(config, ids) | dict.fromkeys(
+            ("torch_dtype", "dtype"), str(dtype).removeprefix("torch.")
+        )
         _write_json(draft / CONFIG, config)
-        _write_json(draft / "generation_config.json", special | _never_sampled(tokenizer, shape.vocab_size))
     return config
-
-
-@contextmanager
-def _filling(folder: Path) -> Iterator[Path]:
-    """A hidden folder whose files move into `folder` at the end. The config goes last: without it nothing loads."""
-    try:
-        existed = folder.exists()
-        if existed and (not folder.is_dir() or any(not path.name.startswith(_DRAFT) for path in folder.iterdir())):
-            raise UserError(f"{folder} exists and is not an empty folder. Choose another; export overwrites nothing.")
-        for abandoned in folder.glob(f"{_DRAFT}*"):
-            shutil.rmtree(abandoned)
-        folder.mkdir(parents=True, exist_ok=True)
-        draft = Path(tempfile.mkdtemp(prefix=_DRAFT, dir=folder))
-    except OSError as error:
-        raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from error
-    try:
-        yield draft
-        files = sorted(draft.iterdir(), key=lambda path: path.name == CONFIG)
-        for path in files:
-            sync(path)
-        for path in files:
-            path.rename(folder / path.name)
-            sync(folder)
-    except OSError as error:
-        raise RunError(f"Could not write {folder}: {error.strerror or error}. The run is unchanged.") from error
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-        if not existed:
-            with suppress(OSError):
-                folder.rmdir()
 
 
 def _write_weights(folder: Path, model: Pretrained, links: Sequence[Link], dtype: torch.dtype) -> None:
@@ -149,23 +126,15 @@ def _pieces(model: Pretrained, link: Link) -> Iterator[Tensor]:
             yield piece
 
 
-def _write_tokenizer(folder: Path, tokenizer: Tokenizer, saved: Checkpoint) -> None:
-    tokenizer.save(folder)
-    if tokenizer.start and not was_imported(saved.state):
-        # Transformers would put a start token before each prompt, and this model has never seen one.
-        _write_json(folder / DEFINITION, json.loads(tokenizer.definition) | {"post_processor": None})
-
-
-def _special_ids(tokenizer: Tokenizer | None) -> dict[str, int | None]:
-    """Null where there is no such token, or Transformers would take its architecture's usual id for one."""
-    ids, tokens = (tokenizer.vocabulary(), tokenizer.config) if tokenizer else ({}, {})
-    return {f"{role}_id": ids.get(tokens.get(role, "")) for role in ("bos_token", "eos_token")}
-
-
-def _never_sampled(tokenizer: Tokenizer | None, vocab_size: int) -> dict[str, list[int]]:
-    """The rows that `model.vocab_size` added beyond the tokenizer's ids."""
-    unused = list(range(tokenizer.vocab_size, vocab_size)) if tokenizer else []
-    return {"suppress_tokens": unused} if unused else {}
+def _write_tokenizer(folder: Path, tokenizer: Tokenizer) -> dict[str, int | None]:
+    """Returns the ids of its special tokens, under the keys that a model's config has for them."""
+    definition, config = tokenizer.exported()
+    (folder / DEFINITION).write_text(definition, encoding="utf-8")
+    _write_json(folder / TOKENIZER_CONFIG, GENERIC_CONFIG | config)
+    ids = tokenizer.vocabulary() | {
+        token["content"]: token["id"] for token in json.loads(definition).get("added_tokens", ())
+    }
+    return {f"{role}_id": ids.get(config.get(role, "")) for role in _ROLES}
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:

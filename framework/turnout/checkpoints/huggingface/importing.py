@@ -1,4 +1,4 @@
-"""A Hugging Face model as a `Pretrained`: checked in full when it is opened, and read box by box."""
+"""A Hugging Face model as a `Pretrained`: checked in full when it is opened, and read shard by shard."""
 
 import hashlib
 import re
@@ -12,12 +12,13 @@ from torch import Tensor
 
 from turnout.base.errors import UserError
 from turnout.base.hub import CONFIG, Repository, open_tensors
+from turnout.checkpoints.huggingface.carried import collect
 from turnout.checkpoints.huggingface.config import read_config
 from turnout.checkpoints.huggingface.tensors import HEAD, Link, link_tensors
 from turnout.checkpoints.pretrained import Pretrained
 from turnout.contracts.tokenizer import DEFINITION, Tokenizer
 from turnout.contracts.weight import Weight
-from turnout.data.tokenizer import load_tokenizer
+from turnout.data.tokenizer import read_tokenizer
 
 _DTYPES = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _BUFFER = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)")
@@ -56,13 +57,13 @@ class _Parameters:
             raise self._mismatch(different[0])
 
     @torch.no_grad()
-    def load(self, boxes: Sequence[Weight]) -> None:
-        for box in boxes:
-            for link, stored in self.sources[box.name]:
-                if link.parameter_shape != box.shape:
-                    raise self._mismatch(box.name)
-                if box.values.numel():
-                    _fill(box, link, stored)
+    def load(self, shards: Sequence[Weight]) -> None:
+        for shard in shards:
+            for link, stored in self.sources[shard.name]:
+                if link.parameter_shape != shard.shape:
+                    raise self._mismatch(shard.name)
+                if shard.values.numel():
+                    _fill(shard, link, stored)
 
     def _mismatch(self, name: str) -> UserError:
         return UserError(
@@ -96,13 +97,13 @@ def open_hugging_face(reference: str) -> Pretrained:
                 "has biases everywhere or nowhere. Choose another model."
             )
     parameters = _Parameters(reference, dict(sources))
-    dtype = _DTYPES[matched[0][1].dtype]
-    return Pretrained(shape, tokenizer, digest.hexdigest()[:16], parameters.check, parameters.load, dtype)
+    fingerprint, dtype = digest.hexdigest()[:16], _DTYPES[matched[0][1].dtype]
+    return Pretrained(shape, tokenizer, fingerprint, parameters.check, parameters.load, dtype, collect(repository))
 
 
 def _tokenizer(repository: Repository) -> Tokenizer | None:
     if repository.find(DEFINITION) is not None:
-        return load_tokenizer(repository.reference)
+        return read_tokenizer(repository, repository.reference)
     if slow := next(filter(repository.find, _SLOW_TOKENIZERS), None):
         raise UserError(
             f"{repository.reference} has its tokenizer in {slow}, and Turnout reads only {DEFINITION}. "
@@ -133,7 +134,7 @@ def _match(reference: str, links: Sequence[Link], found: dict[str, _Stored]) -> 
 
     head = None if links[-1].name == HEAD else found.pop(HEAD, None)
     if head is not None:
-        # A tied table may be saved under either of its names, or both.
+        # A tied embedding may be saved under either of its names, or both.
         found.setdefault(links[0].name, head)
     for link in links:
         if (stored := found.get(link.name)) is None:
@@ -144,17 +145,17 @@ def _match(reference: str, links: Sequence[Link], found: dict[str, _Stored]) -> 
             raise refuse(f"{stored.name} is quantized, as {stored.dtype}, and Turnout reads {', '.join(_DTYPES)}")
     if unused := found.keys() - {link.name for link in links}:
         raise refuse(f"its tensor {found[min(unused)].name} has no place in the model that its {CONFIG} describes")
-    table = found[links[0].name]
-    if head is not None and not (head.shape == table.shape and torch.equal(head.sample(), table.sample())):
-        raise refuse(f"tie_word_embeddings is true, but {HEAD} differs from {table.name}")
+    embedding = found[links[0].name]
+    if head is not None and not (head.shape == embedding.shape and torch.equal(head.sample(), embedding.sample())):
+        raise refuse(f"tie_word_embeddings is true, but {HEAD} differs from {embedding.name}")
     return [(link, found[link.name]) for link in links]
 
 
-def _fill(box: Weight, link: Link, stored: _Stored) -> None:
-    """Copy what a tensor has of a box. The file is closed again, so that its pages do not pile up in this process."""
-    rows, *others = (range(start, start + size) for start, size in zip(box.offset, box.values.shape, strict=True))
+def _fill(shard: Weight, link: Link, stored: _Stored) -> None:
+    """Copy what a tensor has of a shard. The file is closed again, so that its pages do not pile up in this process."""
+    rows, *others = (range(start, start + size) for start, size in zip(shard.offset, shard.values.shape, strict=True))
     columns = [slice(other.start, other.stop) for other in others]
     with open_tensors(stored.path) as file:
         tensor = file.get_slice(stored.name)
         for ours, theirs in link.overlaps(rows):
-            box.values[ours] = tensor[(*columns, theirs)].t() if link.transposed else tensor[(theirs, *columns)]
+            shard.values[ours] = tensor[(*columns, theirs)].t() if link.transposed else tensor[(theirs, *columns)]

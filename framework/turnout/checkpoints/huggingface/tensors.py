@@ -50,20 +50,20 @@ def link_tensors(architecture: Architecture, shape: ModelShape) -> list[Link]:
         "mlp.down": (width, shape.d_mlp),
     }
 
-    def table(name: str, parameter: str, rows: int) -> Link:
+    def embedding(name: str, parameter: str, rows: int) -> Link:
         return Link(name, parameter, (rows, width), (range(rows),))
 
     trunk, names = architecture.trunk, architecture.modules
-    links = [table(f"{trunk}.{names['tokens']}.weight", "tokens.weight", shape.vocab_size)]
+    links = [embedding(f"{trunk}.{names['tokens']}.weight", "tokens.weight", shape.vocab_size)]
     if shape.positions == "learned":
-        links.append(table(f"{trunk}.{names['positions']}.weight", "positions.weight", shape.max_positions))
+        links.append(embedding(f"{trunk}.{names['positions']}.weight", "positions.weight", shape.max_positions))
     for layer in range(shape.n_layers):
         prefixes = f"blocks.{layer}", f"{trunk}.{architecture.layers}.{layer}"
         for module, size in layer_modules.items():
             links += _module(architecture, shape, module, size, *(f"{prefix}." for prefix in prefixes))
     links += _module(architecture, shape, "norm", (width,), "", f"{trunk}.")
     if not shape.tie_embeddings:
-        links.append(table(HEAD, "output.weight", shape.vocab_size))
+        links.append(embedding(HEAD, "output.weight", shape.vocab_size))
     return links
 
 
