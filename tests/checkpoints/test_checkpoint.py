@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from tests.support.commands import TURNOUT, losses, read_metrics, write_recipe
 from turnout import RunError, UserError, train
 from turnout.api import Weight
-from turnout.checkpoints.format import newest_whole
-from turnout.checkpoints.shards import ShardReader, write_boxes
+from turnout.checkpoints.finding import newest_whole
+from turnout.checkpoints.shards import Index, ShardReader, write_shards
 
 SHARD = "rank-00000.safetensors"
 
@@ -42,7 +42,7 @@ def saved(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("file", [SHARD, "state.json", "manifest.json", "tokenizer/tokenizer.json"])
+@pytest.mark.parametrize("file", [SHARD, "state.json", "index.json", "manifest.json", "tokenizer/tokenizer.json"])
 @pytest.mark.parametrize("damage", [truncate, flip_a_bit, Path.unlink])
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(saved, tmp_path, capsys, damage, file):
     shutil.copytree(saved, tmp_path, dirs_exist_ok=True)
@@ -68,7 +68,7 @@ def test_with_no_checkpoint_left_a_run_never_starts_afresh(saved, tmp_path, dama
 
 def test_a_later_format_is_refused_and_not_taken_for_damage(saved, tmp_path):
     shutil.copytree(saved, tmp_path, dirs_exist_ok=True)
-    (tmp_path / "run/checkpoints/step-000008/manifest.json").write_text('{"format": 2}')
+    (tmp_path / "run/checkpoints/step-000008/manifest.json").write_text('{"format": 3}')
     with pytest.raises(UserError, match="Upgrade Turnout"):
         train(tmp_path / "small.yaml")
 
@@ -141,13 +141,14 @@ def test_a_model_that_always_gives_nan_fails_and_the_last_good_checkpoint_stays(
 def test_shard_files_load_into_other_boxes_and_through_pytorchs_own_loader(tmp_path):
     whole = torch.arange(35.0).view(5, 7)
     for rank, (start, stop) in enumerate([(0, 2), (2, 5)]):
-        write_boxes(tmp_path / f"{rank}.safetensors", [Weight("w", (5, 7), whole[start:stop].clone(), (start, 0))])
-    ShardReader(tmp_path).fill([box := Weight("w", (5, 7), torch.empty(3, 2), (1, 4))])
+        write_shards(tmp_path / f"{rank}.safetensors", [Weight("w", (5, 7), whole[start:stop].clone(), (start, 0))])
+    ShardReader(tmp_path, Index.from_headers(tmp_path, ["0.safetensors", "1.safetensors"])).fill(
+        [box := Weight("w", (5, 7), torch.empty(3, 2), (1, 4))]
+    )
     assert torch.equal(box.values, whole[1:4, 4:6])
     dcp.load(
         state := {"w": torch.empty(5, 7)}, storage_reader=dcp.HuggingFaceStorageReader(str(tmp_path)), no_dist=True
     )
     assert torch.equal(state["w"], whole)
-    (tmp_path / "0.safetensors").unlink()
     with pytest.raises(UserError, match="each element of w"):
-        ShardReader(tmp_path).fill([box])
+        ShardReader(tmp_path, Index.from_headers(tmp_path, ["1.safetensors"])).fill([box])

@@ -113,7 +113,9 @@ def test_steps_past_the_checkpoint_and_a_torn_line_are_replaced(recipe):
 
 
 def test_metrics_of_a_launch_that_never_saved_are_kept_aside(recipe):
-    (run := recipe.parent / "run").mkdir()
+    run = train(recipe, "train.stop_at=1").run_dir
+    shutil.rmtree(run / "checkpoints")
+    (run / ".saved").unlink()
     (run / "metrics.jsonl").write_text(json.dumps({"step": 1, "loss": 9}) + "\n")
     assert len(losses(train(recipe).run_dir)) == 8
     assert json.loads((run / "unsaved-1-metrics.jsonl").read_text())["loss"] == 9

@@ -1,6 +1,8 @@
 """The ways in which a command ends badly, and the wording that their messages share."""
 
 import difflib
+import errno
+import traceback
 from collections.abc import Iterable
 
 
@@ -18,6 +20,27 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, signal_number: int) -> None:
         super().__init__()
         self.signal_number = signal_number
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether the host refused an allocation. PyTorch has no class for that, and raises `RuntimeError`."""
+    words = ("DefaultCPUAllocator: can't allocate memory", "DefaultCPUAllocator: not enough memory", "std::bad_alloc")
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(w in str(error) for w in words))
+
+
+def failure_of(error: BaseException) -> tuple[str, int]:
+    """What to tell the user of an error, and the exit status. Only a fault in some code gets a traceback."""
+    if isinstance(error, Interrupted):
+        return "", 128 + error.signal_number
+    if isinstance(error, UserError | RunError):
+        message = str(error)
+    elif is_out_of_memory(error):
+        message = f"Out of memory. Use a smaller size, or a machine with more.\n{error}".rstrip()
+    elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        message = f"Cannot write {error.filename or 'a file'}: {error.strerror}. Make room, and run the command again."
+    else:
+        return "".join(traceback.format_exception(error)).rstrip(), 1
+    return "\n".join([message, *getattr(error, "__notes__", ())]), 2 if isinstance(error, UserError) else 1
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -5,6 +5,7 @@ import platform
 import re
 import resource
 import sys
+import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -24,10 +25,10 @@ class Device:
     memory: int
     """Bytes that this rank may use."""
     fastest_dtype: torch.dtype
-    """The narrowest dtype whose matrix products the hardware runs natively."""
+    """The narrowest dtype whose matmuls the hardware runs natively."""
     index: int | None = None
     peak_flops: float | None = None
-    """The maker's figure for dense 16-bit matrix products, where it is known."""
+    """The maker's figure for dense 16-bit matmuls, where it is known."""
     present: bool = True
     """False for a device that is only planned for. Plugins then decide without touching it or building anything."""
 
@@ -48,6 +49,8 @@ class World:
     def size(self) -> int:
         return self.nodes * self.ranks_per_node
 
+
+_DEVICES = Path("/dev")
 
 GPUS = {
     gpu.name.lower(): gpu
@@ -82,7 +85,7 @@ def find_device(kind: str = "auto", world: World | None = None) -> Device:
     # Rehearsed nodes share one machine, and so its devices.
     neighbours = world.size if meeting_place() else world.ranks_per_node
     index = world.rank % neighbours
-    if kind == "cpu" or (kind == "auto" and not torch.cuda.is_available()):
+    if kind == "cpu" or not _gpu_is_usable(wanted=kind == "cuda"):
         capabilities = torch.cpu.get_capabilities()
         bf16 = any(capabilities.get(flag) for flag in ("avx512_bf16", "amx_bf16", "bf16"))
         name = str(capabilities.get("cpu_name") or platform.machine())
@@ -99,6 +102,26 @@ def find_device(kind: str = "auto", world: World | None = None) -> Device:
         # The table's round figure, so that a plan for the card and a run on it choose the same micro-batch.
         return replace(known, name=gpu.name, index=index)
     return Device("cuda", gpu.name, gpu.total_memory, dtype, index)
+
+
+def _gpu_is_usable(*, wanted: bool) -> bool:
+    """False only where there is no GPU. One that PyTorch cannot use is an error, and no reason to crawl on the CPU."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        if torch.cuda.is_available():
+            return True
+        # This asks NVML, which also answers where CUDA cannot start.
+        counted = torch.cuda.device_count()
+    said = [str(warning.message).partition(" (Triggered")[0] for warning in caught]
+    faults = [text for text in said if "CUDA initialization" in text and "no NVIDIA driver" not in text]
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1", "NoDevFiles")
+    if not hidden and (faults or counted or any(os.access(file, os.R_OK) for file in _DEVICES.glob("nvidia[0-9]*"))):
+        built = "Check the driver with nvidia-smi." if torch.version.cuda else "It was built without CUDA."
+        raise UserError(
+            f"device: this machine has a GPU that PyTorch {torch.__version__} cannot use. {next(iter(faults), built)}\n"
+            "Install a driver and a build of PyTorch that suit each other, or set device=cpu."
+        )
+    return wanted
 
 
 def peak_memory(device: Device) -> int:

@@ -1,7 +1,8 @@
-"""The checkpoint format, and finding the newest checkpoint that is whole.
+"""The checkpoint format.
 
-A checkpoint is a folder of shard files, `state.json`, the tokenizer if there is one, and `manifest.json`, which
-gives the format's version and every other file's SHA-256.
+A checkpoint is a folder of shard files, their `index.json`, `state.json`, the tokenizer if there is one, and
+`manifest.json`, which gives the format's version and every other file's SHA-256. A file that the manifest does not
+list is no part of it. Format 1 had no index, and hashed each file whole.
 """
 
 import hashlib
@@ -11,27 +12,34 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field
+from pydantic_core import to_jsonable_python
 
-from turnout.base.collective import from_all_ranks
 from turnout.base.errors import UserError
-from turnout.base.hardware import World
-from turnout.checkpoints.shards import ShardReader
+from turnout.base.locks import ReadLock
+from turnout.base.storage import reading
+from turnout.checkpoints.shards import Index, ShardReader
 from turnout.contracts.shape import ModelShape
 from turnout.contracts.tokenizer import Tokenizer
 from turnout.contracts.weight import Weight
 from turnout.data.tokenizer import load_tokenizer
 
-FORMAT = 1
-MANIFEST, STATE, TOKENIZER, CARRIED = "manifest.json", "state.json", "tokenizer", "carried"
-_MAX_MANIFEST_BYTES = 2**24
+FORMAT = 2
+MANIFEST, STATE, INDEX, TOKENIZER, CARRIED = "manifest.json", "state.json", "index.json", "tokenizer", "carried"
+BLOCK_BYTES = 2**24
+"""A larger file is hashed in blocks of this size, so that ranks can share the work of verifying it."""
 
 
 class Manifest(BaseModel, frozen=True, strict=True, defer_build=True):
-    format: int
-    files: dict[str, str]
+    format: Annotated[int, Field(ge=1)]
+    files: dict[str, str | Annotated[list[str], Field(min_length=1)]]
+    """The digest of each, or of each of its blocks."""
+
+    @property
+    def shard_files(self) -> list[str]:
+        return sorted(name for name in self.files if re.fullmatch(r"rank-[0-9]+\.safetensors", name))
 
 
 class State(BaseModel, frozen=True, defer_build=True):
@@ -52,6 +60,24 @@ class State(BaseModel, frozen=True, defer_build=True):
     partitioner: dict[str, Any]
     data: dict[str, Any] = {}
     """What the run trained on and held out, as `Data.record` gives it."""
+    metrics: dict[str, Any] = {}
+    """The step's line, which reaches `metrics.jsonl` only after the save has begun and any evaluation has run."""
+    health: dict[str, Any] = {}
+    """How the loss has gone so far, to tell a divergence across resumes."""
+
+    @property
+    def finished(self) -> bool:
+        """Whether this was the last step of the run, as it was planned then."""
+        return bool(self.step >= self.recipe["train"]["steps"])
+
+    # pydantic's own JSON refuses the lone surrogates that stand for a file name's bytes that are not UTF-8.
+    def to_json(self) -> str:
+        return json.dumps(self.model_dump(), indent=1, default=to_jsonable_python)
+
+    @classmethod
+    def read(cls, checkpoint: Path) -> Self:
+        """A checkpoint's state, unverified. Raises `ValueError` if the file holds anything else."""
+        return cls.model_validate(json.loads((checkpoint / STATE).read_bytes()))
 
 
 @dataclass(frozen=True)
@@ -60,16 +86,19 @@ class Checkpoint:
 
     path: Path
     state: State
+    manifest: Manifest
+    lock: ReadLock
+    """Keeps a live run from pruning it, until this object is gone or the lock is released."""
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
-        folder = self.path / TOKENIZER
-        return load_tokenizer(folder) if folder.exists() else None
+        return load_tokenizer(self.path / TOKENIZER) if self._files_in(TOKENIZER) else None
 
     @cached_property
     def carried(self) -> dict[str, bytes]:
         """The files that came with an imported model, by name."""
-        return {file.name: file.read_bytes() for file in sorted((self.path / CARRIED).glob("[!.]*"))}
+        with reading(self.path):
+            return {name: (self.path / CARRIED / name).read_bytes() for name in self._files_in(CARRIED)}
 
     def check_parameters(self, names: Collection[str]) -> None:
         """Refuse a model that would leave a saved parameter unused, or one of its own unfilled."""
@@ -79,73 +108,44 @@ class Checkpoint:
                 f"parameters, such as {different[0]}. Use a block with the same ones, or start a run in a new run_dir."
             )
 
-    def load(self, boxes: Sequence[Weight]) -> None:
-        """Fill boxes of weights or of optimizer state."""
-        self._reader.fill(boxes)
+    def load(self, shards: Sequence[Weight]) -> None:
+        """Fill shards of weights or of optimizer state."""
+        self._reader.fill(shards)
 
     @cached_property
     def _reader(self) -> ShardReader:
-        return ShardReader(self.path)
+        with reading(self.path):
+            if INDEX in self.manifest.files:
+                return ShardReader(self.path, Index.model_validate_json((self.path / INDEX).read_bytes()))
+            return ShardReader(self.path, Index.from_headers(self.path, self.manifest.shard_files))
+
+    def _files_in(self, folder: str) -> list[str]:
+        return sorted(name.partition("/")[2] for name in self.manifest.files if name.startswith(f"{folder}/"))
 
 
 def checkpoint_name(step: int) -> str:
     return f"step-{step:06d}"
 
 
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
+
+
 def list_checkpoints(folder: Path) -> list[Path]:
     """The checkpoints in a run's `checkpoints` folder, oldest first."""
-    found = (path for path in folder.glob("step-*") if re.fullmatch(r"step-[0-9]+", path.name))
-    return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
+    return sorted((path for path in folder.glob("step-*") if re.fullmatch(r"step-[0-9]+", path.name)), key=step_of)
 
 
-def digest(path: Path) -> str:
+def digest(path: Path, block: int = 0, blocks: int = 1) -> str:
+    """The SHA-256 of a file, or of one of its `blocks`. The last one runs to the end of the file."""
     with path.open("rb") as file:
+        file.seek(block * BLOCK_BYTES)
+        if block < blocks - 1:
+            return hashlib.sha256(file.read(BLOCK_BYTES)).hexdigest()
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def newest_whole(paths: Sequence[Path], world: World | None = None) -> tuple[Checkpoint, dict[Path, str]]:
-    """The last of these checkpoints that verifies, and what is wrong with each later one.
-
-    With a `world`, all its ranks call this, and they share the reading.
-    """
-    damaged: dict[Path, str] = {}
-    for path in reversed(paths):
-        mine = _damage(path, world or World())
-        if not (reason := next(filter(None, from_all_ranks(mine) if world else [mine]), None)):
-            try:
-                return Checkpoint(path, State.model_validate_json((path / STATE).read_bytes())), damaged
-            except ValidationError:
-                reason = f"{STATE} is not a run's state"
-        damaged[path] = reason
-    raise UserError(
-        "\n".join(
-            [
-                *(f"The checkpoint {path} is damaged: {reason}." for path, reason in damaged.items()),
-                "No whole checkpoint is left. Restore one from a copy, or start a run in a new run_dir.",
-            ]
-        )
-    )
-
-
-def _damage(path: Path, world: World) -> str | None:
-    """What is wrong with this rank's share of a checkpoint's files."""
-    try:
-        with (path / MANIFEST).open("rb") as file:
-            fields = json.loads(file.read(_MAX_MANIFEST_BYTES))
-        if isinstance(fields, dict) and isinstance(fields.get("format"), int) and fields["format"] > FORMAT:
-            raise UserError(f"{path} has format {fields['format']}, and this Turnout reads {FORMAT}. Upgrade Turnout.")
-        manifest = Manifest.model_validate(fields)
-        # Only files that are really here are opened, so a manifest cannot point anywhere else.
-        present = {file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file()}
-        if missing := {STATE, *manifest.files} - present:
-            return f"{min(missing)!r} is missing"
-        if unlisted := {name for name in present - set(manifest.files) if name.endswith((".safetensors", STATE))}:
-            return f"{min(unlisted)!r} is not in its manifest"
-        for name in sorted(manifest.files)[world.rank :: world.size]:
-            if digest(path / name) != manifest.files[name]:
-                return f"{name} is truncated or altered"
-    except OSError as error:
-        return f"{Path(error.filename or MANIFEST).name} cannot be read ({error.strerror})"
-    except (ValueError, RecursionError):
-        return f"{MANIFEST} is truncated or altered"
-    return None
+def digests(path: Path) -> str | list[str]:
+    """A file's entry in a manifest."""
+    blocks = -(-path.stat().st_size // BLOCK_BYTES)
+    return [digest(path, block, blocks) for block in range(blocks)] if blocks > 1 else digest(path)

@@ -1,128 +1,179 @@
-"""Writing checkpoints in the background. One appears whole or not at all, and older ones go only afterwards."""
+"""Writing checkpoints in the background. One appears whole or not at all."""
 
 import os
 import shutil
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self, cast
 
 import torch
 import torch.distributed as dist
-from safetensors import SafetensorError
 
-from turnout.base.collective import from_all_ranks, on_first_rank
+from turnout.base.collective import gathered_on_first_rank, on_first_rank
 from turnout.base.errors import RunError
 from turnout.base.storage import sync
 from turnout.checkpoints.format import (
     CARRIED,
     FORMAT,
-    MANIFEST,
+    INDEX,
     STATE,
     TOKENIZER,
     Manifest,
     State,
     checkpoint_name,
-    digest,
-    list_checkpoints,
+    digests,
 )
-from turnout.checkpoints.shards import write_boxes
-from turnout.checkpoints.store import METRICS, CheckpointStore
+from turnout.checkpoints.pruning import Retention, prune
+from turnout.checkpoints.shards import Index, Region, write_shards
+from turnout.checkpoints.store import CheckpointStore
 from turnout.contracts.tokenizer import Tokenizer
 from turnout.contracts.weight import Weight
 
 
+@dataclass(frozen=True)
+class Snapshot:
+    """One rank's part of a checkpoint, in host memory."""
+
+    state: State
+    shards: list[Weight]
+
+    @classmethod
+    def take(cls, state: State, shards: Sequence[Weight], *, copy: bool) -> Self:
+        """Shards on the CPU need no `copy` if nothing will change them again."""
+        owned = (shard for shard in shards if shard.owned and shard.values.numel())
+        form = torch.contiguous_format
+        return cls(
+            state, [replace(s, values=s.values.to("cpu", copy=copy, memory_format=form).contiguous()) for s in owned]
+        )
+
+
+@dataclass(frozen=True)
+class _Written:
+    """What one rank has put into a draft."""
+
+    digests: dict[str, str | list[str]]
+    regions: dict[str, dict[str, Region]]
+
+
 class Saver:
-    """Saves one checkpoint at a time. All ranks make one, and call `save` at the same steps."""
+    """Saves one checkpoint at a time. All ranks make one and save the same steps, and a save fails on all or none."""
 
     def __init__(
-        self, folder: CheckpointStore, rank: int, keep: int, tokenizer: Tokenizer | None, carried: Mapping[str, bytes]
+        self,
+        store: CheckpointStore,
+        rank: int,
+        tokenizer: Tokenizer | None,
+        carried: Mapping[str, bytes],
+        may_write: Callable[[], bool] = lambda: True,
     ) -> None:
-        self._carried = carried
-        self._folder, self._rank, self._keep, self._tokenizer = folder, rank, keep, tokenizer
+        self.store = store
+        self.warnings: list[str] = []
+        """From pruning, each once."""
+        self._rank, self._tokenizer, self._carried, self._may_write = rank, tokenizer, carried, may_write
         # The writing thread has a group of its own, as its collectives interleave with the steps' in no fixed order.
         self._group = cast(dist.ProcessGroup, dist.new_group(backend="gloo")) if dist.is_initialized() else None
         # A straggler from a launch that was killed must not write into this one's checkpoint.
         self._launch = on_first_rank(lambda: os.urandom(4).hex())
-        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._thread, self._turn = ThreadPoolExecutor(1, "checkpoint"), threading.Lock()
+        self._step: int | None = None
         self._save: Future[None] | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._thread.shutdown()
-        if kind is None:
-            self.wait()
+        # After an error, the thread may be waiting for a rank that is gone.
+        self._thread.shutdown(wait=kind is None)
 
-    def save(self, state: State, boxes: Sequence[Weight], *, last: bool) -> None:
-        """Start a save. Training waits only for a copy of the boxes, which the `last` save does not need."""
-        self.wait()
-        staged = [
-            replace(box, values=box.values.to("cpu", copy=not last, memory_format=torch.contiguous_format))
-            for box in boxes
-            if box.owned and box.values.numel()
-        ]
-        self._save = self._thread.submit(self._write, state, staged)
+    def save(self, step: int, take: Callable[[], Snapshot]) -> None:
+        """Start to save a step, unless that has been done. Training waits for the save before, and for `take`."""
+        with self._turn:
+            self.wait()
+            if step == self._step:
+                return
+            try:
+                snapshot: Snapshot | str = take()
+            except Exception as error:  # The other ranks expect to hear from this one.
+                snapshot = _describe(error)
+            self._step, self._save = step, self._thread.submit(self._write, checkpoint_name(step), snapshot)
 
     def wait(self) -> None:
-        """Return when the save in progress is on disk, or raise its error."""
-        if self._save is not None:
-            self._save.result()
+        """Return when the save in progress is on disk, or raise its error, once."""
+        if (save := self._save) is not None and (error := save.exception()) is not None:
+            self._step = self._save = None
+            raise error
 
     @property
     def writing(self) -> bool:
-        return self._save is not None and not self._save.done()
+        return (save := self._save) is not None and not save.done()
 
-    def _write(self, state: State, boxes: list[Weight]) -> None:
-        final = self._folder.checkpoints / checkpoint_name(state.step)
-        draft = self._folder.draft(f"{final.name}-{self._launch}")
-        try:
-            files: dict[str, str] | str = self._write_files(draft, state, boxes)
-        except (OSError, SafetensorError) as error:
-            files = str(error)
-        boxes.clear()
-        results = from_all_ranks(files, self._group)
-        try:
-            if failures := [result for result in results if isinstance(result, str)]:
-                raise OSError(failures[0])
-            if self._rank == 0:
-                listed = {name: sha for result in results if isinstance(result, dict) for name, sha in result.items()}
-                self._commit(draft, final, Manifest(format=FORMAT, files=listed))
-        except OSError as error:
-            shutil.rmtree(draft, ignore_errors=True)
-            raise RunError(f"Could not save {final}: {error}. Earlier checkpoints are kept.") from error
+    def prune(self, retention: Retention) -> Future[None]:
+        """Start to remove the checkpoints that are no longer needed. It never fails the run."""
 
-    def _write_files(self, draft: Path, state: State, boxes: list[Weight]) -> dict[str, str]:
-        """Write this rank's files, and return their digests."""
+        def run() -> None:
+            if self._rank == 0 and self._may_write():
+                self.warnings += [text for text in prune(self.store, retention) if text not in self.warnings]
+
+        return self._thread.submit(run)
+
+    def _write(self, name: str, snapshot: Snapshot | str) -> None:
+        draft = self.store.draft(f"{name}-{self._launch}")
+        try:
+            written = snapshot if isinstance(snapshot, str) else self._write_files(draft, snapshot)
+        except Exception as error:
+            written = _describe(error)
+        if isinstance(snapshot, Snapshot):
+            snapshot.shards.clear()
+        results = gathered_on_first_rank(written, self._group)
+        if failure := on_first_rank(lambda: self._commit(draft, name, results), self._group):
+            raise RunError(f"Could not save {self.store.checkpoints / name}: {failure}. Earlier checkpoints are kept.")
+
+    def _write_files(self, draft: Path, snapshot: Snapshot) -> _Written:
         draft.mkdir(parents=True, exist_ok=True)
-        written = [draft / f"rank-{self._rank:05d}.safetensors"]
-        write_boxes(written[0], boxes)
+        file = draft / f"rank-{self._rank:05d}.safetensors"
+        regions, paths = write_shards(file, snapshot.shards), [file]
         # The library makes its file private, where a run's other files follow the umask.
-        written[0].chmod(draft.stat().st_mode & 0o666)
+        file.chmod(draft.stat().st_mode & 0o666)
         if self._rank == 0:
-            (draft / STATE).write_text(state.model_dump_json(indent=1), encoding="utf-8")
-            written.append(draft / STATE)
+            carried = {f"{CARRIED}/{name}": content for name, content in self._carried.items()}
+            for name, content in {STATE: snapshot.state.to_json().encode(), **carried}.items():
+                (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                (draft / name).write_bytes(content)
+                paths.append(draft / name)
             if self._tokenizer is not None:
                 (draft / TOKENIZER).mkdir()
                 self._tokenizer.save(draft / TOKENIZER)
-                written += (draft / TOKENIZER).iterdir()
-            for name, content in self._carried.items():
-                (draft / CARRIED).mkdir(exist_ok=True)
-                (draft / CARRIED / name).write_bytes(content)
-                written.append(draft / CARRIED / name)
-        for path in written:
-            sync(path)
-        return {path.relative_to(draft).as_posix(): digest(path) for path in written}
+                paths += filter(Path.is_file, (draft / TOKENIZER).rglob("[!.]*"))
+        return _Written(_sealed(draft, paths), {file.name: regions})
 
-    def _commit(self, draft: Path, final: Path, manifest: Manifest) -> None:
-        (draft / MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
-        for path in (draft / MANIFEST, *draft.glob(TOKENIZER), draft, self._folder.path / METRICS):
-            sync(path)
-        draft.rename(final)
-        sync(final.parent)
-        self._folder.mark_saved()
-        for old in list_checkpoints(final.parent)[: -self._keep]:
-            # Renamed first, so that a kill cannot leave half of one under a checkpoint's name.
-            shutil.rmtree(old.rename(self._folder.draft(old.name)))
+    def _commit(self, draft: Path, name: str, results: Sequence[_Written | str]) -> str | None:
+        """On rank 0, once all ranks have written. Returns what went wrong, if anything did."""
+        try:
+            files, regions = {}, {}
+            for result in results:
+                if isinstance(result, str):
+                    raise RunError(result)
+                files |= result.digests
+                regions |= result.regions
+            if not self._may_write():
+                raise RunError("another launch has taken the run folder over")
+            (draft / INDEX).write_text(Index.of(regions).model_dump_json(), encoding="utf-8")
+            self.store.commit(draft, name, Manifest(format=FORMAT, files=files | _sealed(draft, [draft / INDEX])))
+        except Exception as error:
+            shutil.rmtree(draft, ignore_errors=True)
+            return _describe(error)
+        return None
+
+
+def _sealed(draft: Path, paths: Sequence[Path]) -> dict[str, str | list[str]]:
+    """Put files on disk for good, and return their entries in the manifest."""
+    for path in paths:
+        sync(path)
+    return {path.relative_to(draft).as_posix(): digests(path) for path in paths}
+
+
+def _describe(error: Exception) -> str:
+    return str(error) if isinstance(error, OSError | RunError) else f"{type(error).__name__}: {error}"

@@ -7,7 +7,6 @@ import gc
 import io
 import os
 import sys
-import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,10 +16,9 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from turnout.base.errors import RunError, UserError
 from turnout.base.terminal import printable
 from turnout.cli.plugins import plugins as plugin_commands
-from turnout.launch.launcher import end_with_launcher, hand_back_failure
+from turnout.launch.launcher import end_with_launcher, report_failure
 
 COMMANDS = ("train", "check", "compare", "samples", "prepare", "eval", "generate", "export", "schema")
 
@@ -47,17 +45,25 @@ def application() -> typer.Typer:
 
 def main() -> None:
     """Run a command. A user's mistake exits with 2 and no traceback, and a failed run with 1."""
+    _occupy_standard_descriptors()
     end_with_launcher()
     warnings.formatwarning = _plain_warning
     try:
         with _no_teardown_in_a_rank():
             application()(prog_name="turnout")
-    except UserError as error:
-        _fail(str(error), 2)
-    except RunError as error:
-        _fail(str(error), 1)
-    except Exception:
-        _fail(traceback.format_exc().rstrip(), 1)
+    except Exception as error:
+        status = report_failure(error)
+        if "RANK" in os.environ:
+            # Tearing down a process group can wait for ever on ranks that are inside a collective.
+            _exit_now(status)
+        sys.exit(status)
+
+
+def _occupy_standard_descriptors() -> None:
+    """If one was closed, the next file to be opened would get its number, and with it whatever a library prints."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
 
 
 @contextmanager
@@ -75,16 +81,6 @@ def _no_teardown_in_a_rank() -> Iterator[None]:
     except SystemExit as ending:  # Typer ends every command with this.
         status = ending.code if isinstance(ending.code, int) else int(ending.code is not None)
         raise
-
-
-def _fail(message: str, status: int) -> NoReturn:
-    if not hand_back_failure(message, status):
-        rank = f" on rank {os.environ['RANK']}" if "RANK" in os.environ else ""
-        print(printable(f"Error{rank}: {message}"), file=sys.stderr)
-    if "RANK" in os.environ:
-        # Tearing down a process group can wait for ever on ranks that are inside a collective.
-        _exit_now(status)
-    sys.exit(status)
 
 
 def _exit_now(status: int) -> NoReturn:

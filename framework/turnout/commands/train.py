@@ -18,8 +18,8 @@ def train(recipe: str | Path, *overrides: str, nproc: int = 1, nodes: int = 1, q
     `recipe` is a file or a built-in recipe's name, and each override is `dotted.key=value`. With `nproc`, that many
     local ranks do the work, and `nodes` rehearses a cluster by starting that many groups of them.
 
-    Raises `UserError` for a mistake, and `RunError` if the run fails. Ctrl-C and SIGTERM save the run, and then
-    raise `KeyboardInterrupt`.
+    Raises `UserError` for a mistake, and `RunError` if the run fails. A signal such as Ctrl-C raises
+    `KeyboardInterrupt`. Whatever ends the run, its last good step is saved first if that can be done.
     """
     if (nodes, nproc) != (1, 1):
         arguments = ["train", *(["--quiet"] if quiet else []), "--", str(recipe), *overrides]

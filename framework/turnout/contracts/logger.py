@@ -31,6 +31,10 @@ class Logger(ABC):
     def close(self) -> None:
         """Flush, at the end of the launch."""
 
+    def end(self, status: int) -> None:
+        """Close, given the launch's exit status: 0, or 1 or 2 if it failed, or 128 plus a signal that stopped it."""
+        self.close()
+
 
 class LoggerBuilder(Options):
     """The contract of the `logger` kind."""

@@ -1,6 +1,8 @@
 """A schedule is a function of the step alone, so it has no state to resume."""
 
 from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any, Self
 
 from turnout.contracts.options import Options
 
@@ -11,3 +13,7 @@ class Schedule(Options):
     @abstractmethod
     def factor(self, step: int, steps: int) -> float:
         """The fraction of the peak learning rate at `step`, which runs from 1 to `steps`."""
+
+    def for_run(self, steps: int, saved: Mapping[str, Any]) -> Self:
+        """These options with each `auto` decided. `saved` are those that a resumed run had, and otherwise empty."""
+        return self

@@ -3,8 +3,10 @@
 import os
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
@@ -14,7 +16,7 @@ from rich.segment import ControlType
 from rich.table import Table
 from rich.text import Text
 
-from turnout.base.terminal import printable
+from turnout.base.terminal import printable, takes_output, tell
 from turnout.launch.reporter import Reporter, Summary
 
 _REDRAW_SECONDS = 0.2
@@ -23,7 +25,45 @@ _LINES = 20
 
 
 def reporter_for_stdout() -> Reporter:
-    return ProgressBarReporter() if sys.stdout.isatty() and os.environ.get("TERM") != "dumb" else LineReporter()
+    if sys.stdout is None or sys.stdout.closed:
+        return Reporter()
+    live = sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
+    return _Harmless(ProgressBarReporter() if live else LineReporter())
+
+
+class _Harmless(Reporter):
+    """Passes everything on while standard output takes it. One that is full, closed or unread costs only the text."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter, self._lost = reporter, False
+
+    def header(self, rows: Mapping[str, str]) -> None:
+        self._try(self._reporter.header, rows)
+
+    def note(self, text: str) -> None:
+        self._try(self._reporter.note, text)
+
+    def begin(self, steps: range, total: int, step_tokens: int) -> None:
+        self._reporter.begin(steps, total, step_tokens)
+
+    def step(self, metrics: Mapping[str, Any]) -> None:
+        self._try(self._reporter.step, metrics, patience=0)
+
+    def end(self, summary: Summary, *, complete: bool) -> None:
+        self._try(lambda summary: self._reporter.end(summary, complete=complete), summary)
+
+    def _try[Value](self, show: Callable[[Value], None], value: Value, patience: float = 1) -> None:
+        if self._lost or not takes_output(sys.stdout, patience):
+            return
+        try:
+            show(value)
+        except (OSError, ValueError, SystemExit) as error:  # rich exits on a broken pipe.
+            self._lost = True
+            with suppress(OSError, ValueError), Path(os.devnull).open("w") as nowhere:
+                # What is left in the buffer would fail again at exit, and change the status.
+                os.dup2(nowhere.fileno(), sys.stdout.fileno())
+            if not isinstance(error, BrokenPipeError | SystemExit):
+                tell(f"Warning: the run goes on without its standard output: {error}")
 
 
 class LineReporter(Reporter):
@@ -34,11 +74,7 @@ class LineReporter(Reporter):
             self.note(f"{topic:<12} {text}")
 
     def note(self, text: str) -> None:
-        try:
-            print(printable(text), flush=True)
-        except BrokenPipeError:
-            # Whoever read the output has gone, which is no reason to lose the run.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        print(_encodable(text), flush=True)
 
     def begin(self, steps: range, total: int, step_tokens: int) -> None:
         self._steps, self._total, self._step_tokens = steps, total, step_tokens
@@ -52,8 +88,8 @@ class LineReporter(Reporter):
         regular = step in (steps[0], steps[-1]) or step % max(1, len(steps) // _LINES) == 0
         self._show(metrics, milestone=regular or "val_loss" in metrics)
 
-    def end(self, summary: Summary) -> None:
-        state = "Finished" if summary.finished else "Stopped and saved"
+    def end(self, summary: Summary, *, complete: bool) -> None:
+        state = "Finished" if complete else "Stopped and saved"
         figures = [f"loss {_number(summary.loss)}"]
         if summary.val_loss is not None:
             figures.append(f"val_loss {_number(summary.val_loss)}")
@@ -89,12 +125,12 @@ class ProgressBarReporter(LineReporter):
         table.add_column(style="bold cyan", no_wrap=True)
         table.add_column(overflow="fold")
         for topic, text in rows.items():
-            table.add_row(topic, Text(printable(text)))
+            table.add_row(topic, Text(_encodable(text)))
         self._console.print(table)
 
     def note(self, text: str) -> None:
         self._erase_bar()
-        self._console.print(Text(printable(text), "yellow" if text.startswith("Warning") else ""), soft_wrap=True)
+        self._console.print(Text(_encodable(text), "yellow" if text.startswith("Warning") else ""), soft_wrap=True)
 
     def _show(self, metrics: Mapping[str, Any], *, milestone: bool) -> None:
         if "val_loss" in metrics or metrics["step"] == self._steps[0]:
@@ -111,6 +147,11 @@ class ProgressBarReporter(LineReporter):
 
     def _erase_bar(self) -> None:
         self._console.control(Control(ControlType.CARRIAGE_RETURN, (ControlType.ERASE_IN_LINE, 2)))
+
+
+def _encodable(text: str) -> str:
+    encoding = sys.stdout.encoding or "utf-8"
+    return printable(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def _number(value: float | None) -> str:

@@ -9,15 +9,20 @@ import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from turnout.base.environment import MEETING_PLACE, meeting_place, usable_cores
-from turnout.base.errors import Interrupted, RunError, UserError
-from turnout.launch.signals import StopRequest
+from turnout.base.errors import Interrupted, RunError, UserError, failure_of
+from turnout.base.terminal import tell
+from turnout.launch.signals import STOP_SIGNALS, StopRequest
 
 MAX_RANKS = 256
 _LAUNCHER = "TURNOUT_LAUNCHER_PID"
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _POLL_SECONDS = 0.05
+_LAST_SECONDS = 600
+"""How long ranks have to save and end. They end each other much sooner, unless none of them can run at all."""
+_NO_FAILURE = {None, 0, *(128 + number for number in STOP_SIGNALS)}
 
 
 def launch(arguments: Sequence[str], nproc: int, nodes: int = 1) -> str:
@@ -58,16 +63,22 @@ def launch(arguments: Sequence[str], nproc: int, nodes: int = 1) -> str:
 
 def _wait(ranks: Sequence[subprocess.Popen[bytes]], stop: StopRequest) -> None:
     """Until all ranks have ended, or one has failed."""
-    passed_on = False
+    passed_on, waited = False, 0.0
     while True:
         statuses = {rank.poll() for rank in ranks}
-        if None not in statuses or statuses - {None, 0, 128 + signal.SIGINT, 128 + signal.SIGTERM}:
+        if None not in statuses or statuses - _NO_FAILURE:
             return
         if stop.is_set() and not passed_on:
             # As SIGTERM, since a terminal has sent its Ctrl-C to the ranks too, and a second one would end them.
             passed_on = True
             for rank in ranks:
                 rank.terminate()
+                rank.send_signal(signal.SIGCONT)  # One that was suspended can then save with the others.
+        if passed_on or statuses != {None}:
+            waited += _POLL_SECONDS
+        if waited > _LAST_SECONDS:
+            late = next(number for number, rank in enumerate(ranks) if rank.returncode is None)
+            raise RunError(f"Rank {late} did not end within {_LAST_SECONDS} seconds, and was killed.")
         time.sleep(_POLL_SECONDS)
 
 
@@ -96,13 +107,30 @@ def hand_back(result: str) -> None:
 
 
 def hand_back_failure(message: str, status: int) -> bool:
-    """Give the launcher this rank's error to report, once for all ranks. False if there is no launcher."""
+    """Give the launcher this rank's error to report, once for all ranks. False if that cannot be done."""
     if (folder := meeting_place()) is None:
         return False
     draft = folder / f"draft-{os.environ['RANK']}"
-    draft.write_text(message, encoding="utf-8", errors="backslashreplace")
-    draft.rename(folder / f"failure-{time.monotonic_ns():020d}-{os.environ['RANK']}-{status}")
+    try:
+        draft.write_text(message, encoding="utf-8", errors="backslashreplace")
+        draft.rename(folder / f"failure-{time.monotonic_ns():020d}-{os.environ['RANK']}-{status}")
+    except OSError:
+        return False
     return True
+
+
+def report_failure(error: BaseException) -> int:
+    """Tell the launcher, or else the user, why this process ends, and return its exit status."""
+    message, status = failure_of(error)
+    if not isinstance(error, Interrupted) and not hand_back_failure(message, status):
+        rank = f" on rank {os.environ['RANK']}" if "RANK" in os.environ else ""
+        tell(f"Error{rank}: {message}")
+    return status
+
+
+def end_process(error: BaseException) -> NoReturn:
+    """From any thread, and whatever the main thread is stuck in."""
+    os._exit(report_failure(error))
 
 
 def end_with_launcher() -> None:

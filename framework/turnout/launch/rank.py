@@ -3,18 +3,15 @@
 import os
 import statistics
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from turnout.base.collective import from_all_ranks, on_first_rank
-from turnout.base.errors import Interrupted, RunError, UserError
-from turnout.base.hardware import World, find_device, peak_memory
-from turnout.base.storage import replace_text
-from turnout.checkpoints.format import Checkpoint, State, list_checkpoints, newest_whole
+from turnout.base.errors import Interrupted, RunError, is_out_of_memory
+from turnout.base.hardware import find_device, peak_memory
 from turnout.checkpoints.saver import Saver
 from turnout.contracts.logger import RunInfo
 from turnout.launch.folder import RunFolder
@@ -22,11 +19,14 @@ from turnout.launch.journal import Journal
 from turnout.launch.rendezvous import joined, world_from_environment
 from turnout.launch.reporter import Reporter, Speed, Summary
 from turnout.launch.signals import StopRequest
+from turnout.launch.start import Start, find_checkpoint, open_origin, with_schedule_resolved
+from turnout.launch.watch import Watch
 from turnout.recipe.recipe import Recipe
 from turnout.training import resume
 from turnout.training.assembly import Job, assemble
 from turnout.training.header import describe, remarks
-from turnout.training.loop import Metrics, run_steps
+from turnout.training.ledger import Ledger
+from turnout.training.loop import evaluates, run_steps
 from turnout.training.plan import Plan, make_plan
 
 
@@ -37,107 +37,63 @@ def run_rank(recipe: Recipe, reporter: Reporter) -> Summary:
     device = find_device(recipe.settings.device, world)
     folder = RunFolder(recipe.settings.run_dir)
     reporter = reporter if world.rank == 0 else Reporter()
-    with joined(world, device), ExitStack() as stack:
-        on_first_rank(lambda: stack.enter_context(folder.locked()))
-        saved, damaged = _find_checkpoint(folder, world)
-        recipe = resume.continuing(recipe, saved)
-        plan = make_plan(recipe, world, device, resume.own_origin(recipe, saved))
-        if saved is not None:
-            resume.check_same_run(plan, saved.state)
-        steps = _steps_to_run(plan, saved, reporter)
-        if saved is not None and not steps:
-            line = next((line for line in folder.read_metrics() if line["step"] == saved.state.step), {})
-            return _summary(plan, saved.state.parameters, {"step": saved.state.step} | line, None)
-
-        stack.enter_context(_determinism(plan))
-        stack.enter_context(_memory_advice(plan))
-        job = assemble(plan, saved)
+    with joined(world, device, recipe.settings.train.timeout(world.size)), ExitStack() as stack:
+        may_write = stack.enter_context(folder.locked()) if world.rank == 0 else lambda: False
+        saved, damaged = find_checkpoint(folder, world)
+        recipe = with_schedule_resolved(resume.continuing(recipe, saved), saved)
+        with open_origin(recipe, saved, world) as origin:
+            plan = make_plan(recipe, world, device, origin)
+            start = Start.of(plan, folder, saved)
+            if saved is not None and start.is_idle:
+                reporter.note(start.why_idle())
+                return _summary(plan, saved.state.parameters, start.line)
+            stack.enter_context(_determinism(plan))
+            with _memory_advice(plan):
+                job = assemble(plan, saved)
         reporter.header(describe(plan, sum(job.parameters.values())))
-        notes = on_first_rank(lambda: folder.begin(plan.to_dict(), steps[0] - 1, damaged))
-        if saved is not None:
-            notes.append(f"Resuming from {saved.path.name}.")
-            notes += [f"Changed {key}: {change}" for key, change in resume.changes(plan, saved.state).items()]
-        for note in (*remarks(plan), *notes):
+        set_aside = on_first_rank(lambda: folder.begin(plan.to_dict(), start.first_line - 1, damaged, saved is None))
+        for note in (*remarks(plan), *set_aside, *start.notes()):
             reporter.note(note)
-        run_id = saved.state.run_id if saved else on_first_rank(lambda: os.urandom(8).hex())
-        return _train(job, steps, folder, run_id, reporter, time.perf_counter() - started)
+        return _train(job, start, may_write, reporter, time.perf_counter() - started)
 
 
-def _train(job: Job, steps: range, folder: RunFolder, run_id: str, reporter: Reporter, setup: float) -> Summary:
-    plan, rank = job.plan, job.plan.world.rank
-    settings = plan.recipe.settings
-    info = RunInfo(folder.path, run_id, plan.to_dict(), steps[0]) if rank == 0 else None
-    with (
-        StopRequest() as stop,
-        Journal(info, plan.recipe.loggers, reporter) as journal,
-        Saver(
-            folder, rank, settings.checkpoint.keep, plan.data.tokenizer, plan.origin.carried if plan.origin else {}
-        ) as saver,
-    ):
-
-        def record(metrics: Metrics) -> None:
-            if not saver.writing:
-                # Raises if the last save failed, so that the run does not go on unprotected.
-                saver.wait()
-            journal.record(metrics)
-
-        def save(step: int) -> None:
-            boxes = [*job.model.weights, *job.optimizer.state_boxes()]
-            saver.save(_state(job, step, run_id), boxes, last=step == steps[-1])
-
-        reporter.begin(steps, settings.train.steps, plan.step_tokens)
-        run_steps(job, steps, record, save, stop.is_set)
-        saver.wait()
-        summary = _summary(plan, job.parameters, journal.latest, _speed(plan, journal, setup))
-        on_first_rank(lambda: replace_text(folder.summary, summary.to_json()))
-        reporter.end(summary)
+def _train(job: Job, start: Start, may_write: Callable[[], bool], reporter: Reporter, setup: float) -> Summary:
+    plan, rank, folder = job.plan, job.plan.world.rank, start.folder
+    run_id = start.state.run_id if start.state else on_first_rank(lambda: os.urandom(8).hex())
+    saver = Saver(folder, rank, plan.data.tokenizer, plan.origin.carried if plan.origin else {}, may_write)
+    info = RunInfo(folder.path, run_id, plan.to_dict(), start.first_line) if rank == 0 else None
+    journal = Journal(info, plan.recipe.loggers, reporter)
+    ledger = Ledger(job, run_id, start.state, start.unrecorded, saver, journal)
+    reporter.begin(range(start.first_line, start.steps.stop), plan.recipe.settings.train.steps, plan.step_tokens)
+    with saver, StopRequest() as stop, Watch(plan, ledger, journal, stop) as watch, _memory_advice(plan):
+        run_steps(job, start.steps, ledger, stop.is_set)
+        ledger.close(step := ledger.latest["step"], failed=False, idle=True)
+        ledger.sum_up()
+        diverged_after = ledger.health.good_step if ledger.health.ends_badly else None
+        summary = _summary(plan, job.parameters, ledger.latest, _speed(plan, journal, setup), diverged_after)
+        if rank == 0 and (warning := folder.write_summary(summary)):
+            reporter.note(warning)
+        complete = summary.finished and ("val_loss" in ledger.latest or not evaluates(plan, step))
+        reporter.end(summary, complete=complete)
         # All ranks report a signal that any of them got. torchrun takes a node that exits with 0 out of the job.
-        signal_number = max(from_all_ranks(stop.signal_number))
-    if signal_number and not summary.finished:
+        signal_number = max(from_all_ranks(0 if complete else stop.signal_number))
+        watch.saved = True
+        journal.close(128 + signal_number if signal_number else 0)
+    if signal_number:
         raise Interrupted(signal_number)
     return summary
 
 
-def _find_checkpoint(folder: RunFolder, world: World) -> tuple[Checkpoint | None, dict[Path, str]]:
-    paths, was_saved = on_first_rank(lambda: (list_checkpoints(folder.checkpoints), folder.was_saved))
-    if was_saved and not paths:
-        raise UserError(
-            f"{folder.path} holds a run whose checkpoints are gone. Restore one, or start a run in a new run_dir."
-        )
-    return newest_whole(paths, world) if paths else (None, {})
-
-
-def _steps_to_run(plan: Plan, saved: Checkpoint | None, reporter: Reporter) -> range:
-    train, done = plan.recipe.settings.train, saved.state.step if saved else 0
-    last = min(train.steps, train.stop_at or train.steps)
-    if saved is not None and done >= train.steps:
-        resume.check_nothing_is_asked_of_finished(plan, saved.state)
-        reporter.note(f"{saved.path.parents[1]} is finished, at step {done}. Raise train.steps to extend it.")
-    elif done >= last:
-        reporter.note(f"The run is at step {done}, and train.stop_at is {last}. Raise or remove it to go on.")
-    return range(done + 1, last + 1)
-
-
-def _state(job: Job, step: int, run_id: str) -> State:
-    plan = job.plan
-    return State(
-        step=step,
-        run_id=run_id,
-        shape=plan.shape,
-        parameters=job.parameters,
-        block_layout=plan.block.layout,
-        identity=resume.identity(plan),
-        recipe=plan.to_dict(),
-        mixins={plan.mixin.name: job.optimizer.mixin.state_dict()},
-        partitioner=job.partitioner.state_dict(),
-        data=plan.data.record(),
-    )
-
-
-def _summary(plan: Plan, parameters: dict[str, int], latest: Mapping[str, Any], speed: Speed | None) -> Summary:
-    settings = plan.recipe.settings
+def _summary(
+    plan: Plan,
+    parameters: dict[str, int],
+    latest: Mapping[str, Any],
+    speed: Speed | None = None,
+    diverged_after: int | None = None,
+) -> Summary:
+    settings, size = plan.recipe.settings, sum(parameters.values())
     losses = latest.get("loss"), latest.get("val_loss")
-    return Summary(settings.run_dir, latest["step"], settings.train.steps, *losses, sum(parameters.values()), speed)
+    return Summary(settings.run_dir, latest["step"], settings.train.steps, *losses, size, speed, diverged_after)
 
 
 def _speed(plan: Plan, journal: Journal, setup: float) -> Speed:
@@ -165,7 +121,9 @@ def _determinism(plan: Plan) -> Iterator[None]:
 def _memory_advice(plan: Plan) -> Iterator[None]:
     try:
         yield
-    except (torch.OutOfMemoryError, MemoryError) as error:
+    except Exception as error:
+        if not (isinstance(error, torch.OutOfMemoryError) or is_out_of_memory(error)):
+            raise
         raise RunError(
             f"Out of memory at {plan.micro_batch} sample(s) a pass. Lower train.micro_batch, set "
             f"train.activation_checkpointing=true, or use more ranks; the run stays the same.\n{error}"

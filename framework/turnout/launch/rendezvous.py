@@ -4,6 +4,8 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
+from itertools import count
 
 import torch
 import torch.distributed as dist
@@ -13,6 +15,10 @@ from turnout.base.errors import RunError, UserError
 from turnout.base.hardware import Device, World
 
 _HANDSHAKE_SECONDS = 600
+_SECONDS_TO_SAVE_FIRST = 60
+"""PyTorch's own timeout ends a process on the spot, so it comes this long after the run's."""
+_NEVER_SECONDS = 10**6
+_meetings = count()
 
 
 def world_from_environment() -> World:
@@ -28,20 +34,24 @@ def world_from_environment() -> World:
 
 
 @contextmanager
-def joined(world: World, device: Device) -> Iterator[None]:
-    """Bring the default process group up, unless there is one process or the caller has done so."""
-    if device.type == "cuda":
-        torch.cuda.set_device(device.torch)
+def joined(world: World, device: Device | None = None, timeout: float = 1800) -> Iterator[None]:
+    """Bring the default process group up, unless there is one process or the caller has done so.
+
+    With no device, it serves for agreeing on what to run. A `timeout` of 0 seconds is none.
+    """
+    gpu = device.torch if device is not None and device.type == "cuda" else None
+    if gpu:
+        torch.cuda.set_device(gpu)
     if world.size == 1 or dist.is_initialized():
         yield
         return
     if (folder := meeting_place()) is not None:
-        store: dist.Store = dist.FileStore(str(folder / "store"), world.size)
+        store: dist.Store = dist.FileStore(str(folder / f"store-{next(_meetings)}"), world.size)
     else:
         store = _fresh(next(dist.rendezvous("env://"))[0], world)
-    gpu = device.torch if device.type == "cuda" else None
+    limit = timedelta(seconds=(timeout or _NEVER_SECONDS) + _SECONDS_TO_SAVE_FIRST)
     dist.init_process_group(
-        "nccl" if gpu else "gloo", store=store, rank=world.rank, world_size=world.size, device_id=gpu
+        "nccl" if gpu else "gloo", store=store, rank=world.rank, world_size=world.size, device_id=gpu, timeout=limit
     )
     yield
     # Not after an error: that would wait for ranks that are stuck in a collective, which this rank's exit frees.

@@ -22,8 +22,8 @@ class Reporter:
     def step(self, metrics: Mapping[str, Any]) -> None:
         """A line of `metrics.jsonl`."""
 
-    def end(self, summary: "Summary") -> None:
-        """The launch ran steps, and they are saved."""
+    def end(self, summary: "Summary", *, complete: bool) -> None:
+        """The launch ran steps, and they are saved. A `complete` run has had its last evaluation too."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Speed:
     tokens_per_second: float
     """At the median step time."""
     flops_per_rank: float
-    """The model's matrix arithmetic at that rate, each second."""
+    """The model's matmul arithmetic at that speed, each second."""
     mfu: float | None
     """That as a share of the device's peak, where the peak is known."""
     peak_memory: int
@@ -56,6 +56,8 @@ class Summary:
     parameters: int
     speed: Speed | None
     """None if there was nothing to run."""
+    diverged_after: int | None = None
+    """If the loss has blown up and not come back, the last step at which it was good."""
 
     @property
     def finished(self) -> bool:

@@ -20,6 +20,7 @@ MAX_DEPTH = 32
 
 _NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _CONSTANTS = {"true": True, "false": False, "null": None, "~": None, "": None}
+_MERGE = "tag:yaml.org,2002:merge"
 _NO_BREAK_SPACE = " It has a no-break space (\\xa0), as pasted text may. Type a plain one, or quote the value."
 
 
@@ -103,6 +104,16 @@ class _Dumper(yaml.SafeDumper):
         return super().represent_scalar(tag, value, '"' if "\xa0" in value else style)
 
 
+def _merged_in(node: Node, path: str) -> dict[str, Node]:
+    """What a merge key brings: one mapping's entries, or those of a list of mappings, of which the first wins."""
+    entries: dict[str, Node] = {}
+    for mapping in node.content if isinstance(node.content, list) else [node]:
+        if not isinstance(mapping.content, dict):
+            raise mapping.error(path, "a merge key takes a mapping, such as *name, or a list of them.")
+        entries |= {key: value for key, value in mapping.content.items() if key not in entries}
+    return entries
+
+
 def _parse(source: bytes | str, origin: Origin, *, numbered: bool) -> Node:
     def at(mark: Any) -> Origin:
         return Origin(f"{origin.label}:{mark.line + 1}", origin.folder) if numbered and mark else origin
@@ -131,6 +142,8 @@ def _parse(source: bytes | str, origin: Origin, *, numbered: bool) -> Node:
                 first = entries[key.value].origin.label
                 raise UserError(f"{here.label}: {'.'.join((*path, key.value))}: duplicate key, first set at {first}.")
             entries[key.value] = convert(value, here, (*path, key.value))
+        if any(key.tag == _MERGE and key.value == "<<" for key, _ in node.value):
+            entries = _merged_in(entries.pop("<<"), ".".join((*path, "<<"))) | entries
         return Node(entries, where)
 
     seen = count()

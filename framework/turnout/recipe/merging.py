@@ -23,7 +23,7 @@ _ALTERNATIVES = {
 
 
 def built_in_recipes() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(shipped("recipes").glob("*.yaml"))}
+    return {path.stem: path for path in sorted(shipped("recipes").glob("[!.]*.yaml"))}
 
 
 def find_recipe(reference: str | Path, folder: Path = Path()) -> Path:
@@ -33,7 +33,7 @@ def find_recipe(reference: str | Path, folder: Path = Path()) -> Path:
         return path
     if (name := str(reference).lower()) in built_in:
         return built_in[name]
-    nearby = [file.name for file in folder.glob("*.y*ml")]
+    nearby = [file.name for file in folder.glob("[!.]*.y*ml")]
     raise UserError(
         f"There is no recipe file or built-in recipe '{reference}'. {suggestion(name, [*built_in, *nearby])}"
     )

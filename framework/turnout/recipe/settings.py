@@ -44,7 +44,7 @@ class ModelSettings(Options):
     mlp: MlpKind = "gelu"
     """The MLP's activation."""
     positions: PositionKind = "learned"
-    """A learned table, or rotary angles."""
+    """A learned embedding, or rotary angles."""
     rope_theta: PositiveFloat = 10_000.0
     """The base of the rotary angles."""
     bias: bool = True
@@ -52,7 +52,7 @@ class ModelSettings(Options):
     tie_embeddings: bool = True
     """Whether the output projection is the token embedding."""
     init_std: PositiveFloat = 0.02
-    """The standard deviation of initial weights. Projections into the stream get this over `sqrt(2 * n_layers)`."""
+    """The standard deviation of initial weights. Each branch's last projection divides it by `sqrt(2 * n_layers)`."""
     init_from: PathOrName | None = None
     """A run folder, or a Hugging Face model's name or folder. It gives the weights, shape and tokenizer."""
 
@@ -78,6 +78,11 @@ class TrainSettings(Options):
     """Bit-exact reruns. A CPU always gives them; a GPU does when this is true, at some cost."""
     max_skipped_steps: Steps = 20
     """Fail when this many steps in a row are skipped, not counting those that lower the loss scale."""
+    timeout_seconds: Annotated[float, Field(ge=0, le=10**6)] | Auto = "auto"
+    """Save and fail when no step ends for this long. 0 is never. `auto` is 1,800 on several ranks, and 0 on one."""
+
+    def timeout(self, ranks: int) -> float:
+        return (1800.0 if ranks > 1 else 0.0) if self.timeout_seconds == "auto" else self.timeout_seconds
 
 
 class EvalSettings(Options):
@@ -93,7 +98,7 @@ class CheckpointSettings(Options):
     every: Interval = 500
     """Steps between checkpoints, or 0 for none. There is always one after the last step."""
     keep: Steps = 2
-    """How many of the newest checkpoints to keep."""
+    """How many of the newest checkpoints to keep. A finished run's, and the last before a divergence, also stay."""
 
 
 class Settings(Options):

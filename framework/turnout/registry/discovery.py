@@ -6,6 +6,7 @@ Each plugin is loaded and asked on its own, so a broken one fails only the recip
 import importlib
 import importlib.util
 import inspect
+import linecache
 import pkgutil
 import re
 import sys
@@ -26,6 +27,7 @@ from turnout.registry.hooks import CONTRACTS, PROJECT, Component, Hooks
 _HOOKS = {f"{PROJECT}_{kind}": kind for kind in CONTRACTS}
 IMPORTED_FILES: dict[Path, ModuleType] = {}
 """The unpackaged plugins that this process has run."""
+_SOURCES: dict[Path, bytes] = {}
 
 
 @dataclass(frozen=True)
@@ -155,17 +157,26 @@ def _collect(plugin: object) -> Iterable[tuple[str, Component]]:
 
 
 def import_file(path: Path) -> ModuleType:
-    """Run a file once. It takes its stem as its module name unless a real module has that name."""
+    """Run a file, and again once it is edited. Its stem is its module name, unless a real module has that name."""
+    source = path.read_bytes()
     if path in IMPORTED_FILES:
-        return IMPORTED_FILES[path]
+        if _SOURCES[path] == source:
+            return IMPORTED_FILES[path]
+        sys.modules.pop(IMPORTED_FILES.pop(path).__name__, None)
+    linecache.checkcache(str(path))
     name = re.sub(r"\W", "_", path.stem)
     while name in sys.modules or _names_another_module(name, path):
         name += "_"
     spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None and spec.loader is not None
+    assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    IMPORTED_FILES[path] = module
+    try:
+        # Not through the loader, whose bytecode cache misses an edit that keeps the size within the same second.
+        exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+    except BaseException:
+        del sys.modules[name]
+        raise
+    IMPORTED_FILES[path], _SOURCES[path] = module, source
     return module
 
 

@@ -1,80 +1,78 @@
-"""The loop around the step: when to evaluate, record, save and stop."""
+"""The loop around the step: when to save, evaluate, record and stop. However it ends, `Ledger.close` comes next."""
 
-import time
-from collections import deque
 from collections.abc import Callable
-from typing import Any
+from contextlib import suppress
 
-from turnout.base.errors import RunError
+from turnout.base.collective import on_any_rank
 from turnout.data.loader import training_batches
 from turnout.training.assembly import Job
-from turnout.training.step import PendingStep, finite, train_step
+from turnout.training.ledger import Ledger
+from turnout.training.plan import Plan
+from turnout.training.step import finite, train_step
 from turnout.training.validation import validation_loss
 
-Metrics = dict[str, Any]
 
-
-def run_steps(
-    job: Job, steps: range, record: Callable[[Metrics], None], save: Callable[[int], None], stop: Callable[[], bool]
-) -> int:
-    """Train until `steps` end or some rank is asked to `stop`, and return the last step, which is saved."""
-    plan, settings = job.plan, job.plan.recipe.settings
-    device, ranks = plan.device.torch, plan.layout.data
+def run_steps(job: Job, steps: range, ledger: Ledger, stop: Callable[[], bool]) -> None:
+    """Train until `steps` end or some rank is asked to `stop`."""
+    job, plan, settings = ledger.position.following(job), job.plan, job.plan.recipe.settings
     # A GPU's results are read one step late, so that it always has work queued.
-    lag = 1 if device.type == "cuda" else 0
-    pending: deque[PendingStep] = deque()
-    watchdog, stopping = _Watchdog(settings.train.max_skipped_steps), False
-    loading = training_batches(
+    lag = 1 if plan.device.type == "cuda" else 0
+    if ledger.latest:  # The last launch saved this step, and ended before it had completed its line.
+        if evaluates(plan, ledger.latest["step"]):
+            _evaluate(job, ledger, stop)
+        ledger.record()
+    if ledger.stopping or not steps:
+        return
+    with training_batches(
         plan.data,
         job.partitioner,
-        rank=ranks.rank,
+        rank=plan.layout.data.rank,
         steps=steps,
         seed=settings.seed,
         dropout=plan.shape.dropout > 0,
-        device=device,
-    )
-    with loading as batches:
-        clock = time.perf_counter()
+        device=plan.device.torch,
+    ) as batches:
+        ledger.restart_clock()
         for step, batch in zip(steps, batches, strict=True):
-            pending.append(train_step(job, step, batch, stop()))
-            evaluating = plan.data.validation_tokens and _due(step, settings.eval.every, settings.train.steps)
-            saving = _due(step, settings.checkpoint.every, steps[-1])
-            while len(pending) > (0 if evaluating or saving or stopping else lag):
-                outcome = pending.popleft().outcome()
-                now = time.perf_counter()
-                metrics, clock = outcome.metrics | {"step_seconds": now - clock}, now
-                if evaluating and not pending:
-                    metrics["val_loss"] = finite(validation_loss(job.model, plan.data, ranks, plan.micro_batch, device))
-                stopping |= outcome.stop
-                record(metrics)
-                watchdog.check(metrics, last=not pending and (stopping or step == steps[-1]))
-            # Weights that give no finite loss must not push a good checkpoint out.
-            if (saving or stopping) and metrics["loss"] is not None:
-                save(step)
-            if stopping:
-                return step
-            if evaluating or saving:
-                clock = time.perf_counter()
-    return steps[-1]
+            ledger.add(step, train_step(job, step, batch, stop()))
+            ledger.read(step - lag)
+            last = ledger.stopping or step == steps[-1]
+            saving, evaluating = last or _due(step, settings.checkpoint.every), evaluates(plan, step)
+            if saving or evaluating:
+                ledger.read(step)
+                if saving or ledger.stopping:
+                    ledger.save(last=last)
+                if evaluating:
+                    _evaluate(job, ledger, stop)
+                ledger.restart_clock()
+            ledger.record(last=last or ledger.stopping)
+            if ledger.stopping:
+                return
 
 
-def _due(step: int, every: int, last: int) -> bool:
-    return step == last or (every > 0 and step % every == 0)
+def evaluates(plan: Plan, step: int) -> bool:
+    """Whether a step's line has a `val_loss`."""
+    settings = plan.recipe.settings
+    return plan.data.validation_tokens > 0 and (step == settings.train.steps or _due(step, settings.eval.every))
 
 
-class _Watchdog:
-    """Ends a run that cannot recover."""
+def _due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0
 
-    def __init__(self, limit: int) -> None:
-        self._limit, self._futile, self._scale = limit, 0, 0.0
 
-    def check(self, metrics: Metrics, *, last: bool) -> None:
-        # While the loss scale is still falling, skipping may yet help.
-        self._futile = self._futile + (metrics["loss_scale"] >= self._scale) if metrics["skipped"] else 0
-        self._scale = metrics["loss_scale"]
-        if self._futile >= self._limit or (last and metrics["loss"] is None):
-            what = "loss is" if metrics["loss"] is None else "gradients are"
-            raise RunError(
-                f"At step {metrics['step']} the {what} not finite (NaN or infinite), and the run cannot recover. "
-                "Earlier checkpoints are kept. Try a lower optimizer.lr, or a wider precision.dtype."
-            )
+class _Abandoned(Exception):
+    """A stop cut an evaluation short. The next launch makes up for it."""
+
+
+def _evaluate(job: Job, ledger: Ledger, stop: Callable[[], bool]) -> None:
+    plan, device = job.plan, job.plan.device.torch
+
+    def between_batches(tokens: int) -> None:
+        ledger.beat()
+        if tokens < plan.data.validation_tokens and on_any_rank(stop(), device):
+            ledger.stopping = True
+            raise _Abandoned
+
+    with suppress(_Abandoned):
+        loss = validation_loss(job.model, plan.data, plan.layout.data, plan.micro_batch, device, between_batches)
+        ledger.latest["val_loss"] = finite(loss)

@@ -3,6 +3,8 @@
 __lazy_modules__ = ["wandb"]
 
 import math
+import queue
+import threading
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -10,6 +12,10 @@ import wandb
 
 from turnout.api import Auto, Logger, RunInfo
 from turnout_plugins.loggers.extra import NeedsExtra
+
+FINISH_SECONDS = 60.0
+"""How long the end of a launch waits for uploads. What is left stays in the run's folder, for `wandb sync`."""
+_MOST_WAITING = 100_000
 
 
 class WandB(NeedsExtra):
@@ -35,6 +41,8 @@ class WandB(NeedsExtra):
 
 
 class _Run(Logger):
+    """W&B's `log` and `finish` wait for its service process, and that for the network. So a thread calls them."""
+
     def __init__(self, options: WandB, run: RunInfo) -> None:
         configured = wandb.setup().settings
         mode = None if options.mode == "auto" else options.mode
@@ -51,15 +59,42 @@ class _Run(Logger):
             # A run that the caller has open stays the caller's.
             reinit="create_new",
             # The terminal's output, the code and its uncommitted changes stay on this machine.
-            settings=wandb.Settings(console="off", save_code=False, disable_git=True, quiet=True),
+            settings=wandb.Settings(
+                console="off", save_code=False, disable_git=True, quiet=True, finish_timeout=FINISH_SECONDS
+            ),
         )
         self._run.config.update(dict(run.recipe), allow_val_change=True)  # type: ignore[no-untyped-call]
         # W&B drops a row whose own step is not the highest so far, as those after a resume may not be.
         self._run.define_metric("*", step_metric="step")
+        self._waiting: queue.SimpleQueue[Mapping[str, Any] | int] = queue.SimpleQueue()
+        self._error: Exception | None = None
+        self._sender = threading.Thread(target=self._send, name="turnout-wandb", daemon=True)
+        self._sender.start()
 
     def log(self, metrics: Mapping[str, Any]) -> None:
-        # W&B plots no booleans, and `+ 0` makes numbers of them.
-        self._run.log({name: math.nan if value is None else value + 0 for name, value in metrics.items()})
+        if self._error is not None:
+            raise self._error
+        if self._waiting.qsize() >= _MOST_WAITING:
+            raise TimeoutError(f"W&B is {_MOST_WAITING:,} steps behind.")
+        self._waiting.put(metrics)
 
     def close(self) -> None:
-        self._run.finish()
+        self.end(0)
+
+    def end(self, status: int) -> None:
+        self._waiting.put(status)
+        self._sender.join(1.1 * FINISH_SECONDS)
+        if self._sender.is_alive():
+            raise TimeoutError(f"W&B did not finish within {FINISH_SECONDS:g} seconds. `wandb sync` sends what it has.")
+        if self._error is not None:
+            raise self._error
+
+    def _send(self) -> None:
+        """Each step's metrics, and at last the exit status, of which any but 0 shows the run as failed."""
+        try:
+            while not isinstance(item := self._waiting.get(), int):
+                # W&B plots no booleans, and `+ 0` makes numbers of them.
+                self._run.log({name: math.nan if value is None else value + 0 for name, value in item.items()})
+            self._run.finish(exit_code=item)
+        except Exception as error:
+            self._error = error
