@@ -152,7 +152,8 @@ class Saver:
     def _commit(self, draft: Path, name: str, results: Sequence[_Written | str]) -> str | None:
         """On rank 0, once all ranks have written. Returns what went wrong, if anything did."""
         try:
-            files, regions = {}, {}
+            files: dict[str, str | list[str]] = {}
+            regions: dict[str, dict[str, Region]] = {}
             for result in results:
                 if isinstance(result, str):
                     raise RunError(result)

@@ -165,7 +165,7 @@ class Watch:
         if self._plan.device.type != "cuda":
             return function()
         torch.cuda.set_device(self._plan.device.torch)
-        with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
+        with torch.cuda.stream(torch.cuda.Stream()):
             return function()
 
 
