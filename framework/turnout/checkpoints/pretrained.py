@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 
-from turnout.base.errors import UserError
 from turnout.base.hardware import World
 from turnout.checkpoints.finding import newest_of_run
 from turnout.checkpoints.format import MANIFEST, Checkpoint, State, digest
@@ -15,7 +14,7 @@ from turnout.checkpoints.store import RECIPE, CheckpointStore
 from turnout.contracts.shape import ModelShape
 from turnout.contracts.tokenizer import Tokenizer
 from turnout.contracts.weight import Weight
-from turnout.data.tokenizer import load_tokenizer
+from turnout.data.agreement import choose_tokenizer
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ class Pretrained:
     check_parameters: Callable[[Collection[str]], None]
     """Raises `UserError` unless these are the names of its parameters."""
     load: Callable[[Sequence[Weight]], None]
-    """Fills any boxes of its parameters."""
+    """Fills any shards of its parameters."""
     dtype: torch.dtype = torch.float32
     """What its weights are stored in."""
     carried: Mapping[str, bytes] = field(default_factory=dict)
@@ -61,19 +60,13 @@ def was_imported(state: State | None) -> bool:
     return state is None or state.recipe["model"]["init_from"] is not None
 
 
-def choose_tokenizer(own: Tokenizer | None, reference: str, shape: ModelShape) -> Tokenizer | None:
-    """A model's tokenizer, or for one that records none, the one that the user names. `auto` names none."""
-    if reference.lower() == "auto":
-        return own
-    named = load_tokenizer(reference)
-    if own is not None and own.fingerprint != named.fingerprint:
-        raise UserError(
-            f"The model has the tokenizer '{own.name}', and the ids of '{named.name}' differ. Leave it out."
-        )
-    if named.vocab_size > shape.vocab_size:
+def tokenizer_for(model: Pretrained, reference: str) -> Tokenizer | None:
+    """The tokenizer to generate or export with: the one that the user names, or for `auto` the model's own."""
+    tokenizer, rows = choose_tokenizer(model.tokenizer, reference), model.shape.vocab_size
+    if tokenizer is not None and tokenizer is not model.tokenizer and tokenizer.vocab_size > rows:
         # Token files that name no tokenizer give a vocabulary that ends at their largest id.
         warnings.warn(
-            f"The tokenizer '{named.name}' has {named.vocab_size:,} ids, and the model only {shape.vocab_size:,}.",
+            f"The tokenizer '{tokenizer.name}' has {tokenizer.vocab_size:,} ids, and the model only {rows:,}.",
             stacklevel=2,
         )
-    return own or named
+    return tokenizer

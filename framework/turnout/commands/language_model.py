@@ -14,8 +14,7 @@ from torch import Tensor
 from turnout.base.errors import UserError
 from turnout.base.hardware import World
 from turnout.checkpoints.huggingface.carried import end_tokens
-from turnout.checkpoints.model_tokenizer import tokenizer_for
-from turnout.checkpoints.pretrained import was_imported
+from turnout.checkpoints.pretrained import tokenizer_for, was_imported
 from turnout.commands.network import load_network
 from turnout.commands.opening import open_model
 from turnout.contracts.block import STANDARD_LAYOUT

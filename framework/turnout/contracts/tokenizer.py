@@ -93,8 +93,11 @@ class Tokenizer(ABC):
         """Equal for two tokenizers whose ids mean the same, whatever their names and however they were saved."""
         return hashlib.sha256(json.dumps(self.vocabulary(), sort_keys=True).encode()).hexdigest()[:16]
 
-    def exported(self) -> tuple[str, dict[str, Any]]:
-        """The definition and config with which Transformers gives the ids that the model was trained on."""
+    def exported(self, *, imported: bool = False) -> tuple[str, dict[str, Any]]:
+        """The definition and config with which Transformers gives a prompt the ids that `generate` gives it.
+
+        If it came with an `imported` model, it keeps any tokens that it puts after a text.
+        """
         return self.definition, self.config
 
     def save(self, folder: Path) -> None:

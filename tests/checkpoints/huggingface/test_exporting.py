@@ -74,6 +74,14 @@ def test_a_vocabulary_that_is_padded_inside_keeps_its_true_rows_and_prompts_star
     assert (exported.eos_token_id, exported.bos_token_id) == (config["eos_token_id"], config["bos_token_id"]) == (0, 1)
 
 
+def test_a_prompt_gets_no_end_token_from_a_tokenizer_that_adds_one(tmp_path):
+    tokenizer = save_tokenizer(tmp_path / "bpe")
+    tokenizer.add_bos_token = tokenizer.add_eos_token = True
+    tokenizer.save_pretrained(tmp_path / "bpe")
+    turnout.export(train_run(tmp_path, data={"tokenizer": "bpe"}), tmp_path / "out")
+    assert [*transformers.AutoTokenizer.from_pretrained(tmp_path / "out").encode("the"), 0] == tokenizer.encode("the")
+
+
 @pytest.mark.parametrize("kinds", [kinds for kinds in ARCHITECTURES if kinds != ("learned", "layernorm", "gelu")])
 def test_bytes_is_a_real_tokenizer_and_transformers_writes_our_text(tmp_path, kinds):
     model = dict(zip(("positions", "norm", "mlp"), kinds, strict=True)) | {"bias": False, "vocab_size": 900}

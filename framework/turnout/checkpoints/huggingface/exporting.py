@@ -22,8 +22,7 @@ from turnout.checkpoints.huggingface.carried import (
 from turnout.checkpoints.huggingface.config import export_config
 from turnout.checkpoints.huggingface.folder import filling
 from turnout.checkpoints.huggingface.tensors import Link, link_tensors
-from turnout.checkpoints.model_tokenizer import tokenizer_for
-from turnout.checkpoints.pretrained import Pretrained, open_run
+from turnout.checkpoints.pretrained import Pretrained, open_run, tokenizer_for
 from turnout.contracts.block import STANDARD_LAYOUT
 from turnout.contracts.precision import DTYPES
 from turnout.contracts.tokenizer import CONFIG as TOKENIZER_CONFIG
@@ -58,7 +57,9 @@ def export_run(run: Path, folder: Path, dtype_name: str, tokenizer_name: str) ->
         _write_weights(draft, model, links, dtype)
         if tokenizer is None:
             warnings.warn(f"{run} records no tokenizer, so none is written. --tokenizer names one.", stacklevel=2)
-        ids = _write_tokenizer(draft, tokenizer) if tokenizer else dict.fromkeys(f"{role}_id" for role in _ROLES)
+            ids: dict[str, int | None] = dict.fromkeys(f"{role}_id" for role in _ROLES)
+        else:
+            ids = _write_tokenizer(draft, tokenizer, imported=bool(model.carried))
         if SENTENCEPIECE in model.carried:
             (draft / SENTENCEPIECE).write_bytes(model.carried[SENTENCEPIECE])
         unused = range(tokenizer.vocab_size if tokenizer else shape.vocab_size, shape.vocab_size)
@@ -126,9 +127,9 @@ def _pieces(model: Pretrained, link: Link) -> Iterator[Tensor]:
             yield piece
 
 
-def _write_tokenizer(folder: Path, tokenizer: Tokenizer) -> dict[str, int | None]:
+def _write_tokenizer(folder: Path, tokenizer: Tokenizer, *, imported: bool) -> dict[str, int | None]:
     """Returns the ids of its special tokens, under the keys that a model's config has for them."""
-    definition, config = tokenizer.exported()
+    definition, config = tokenizer.exported(imported=imported)
     (folder / DEFINITION).write_text(definition, encoding="utf-8")
     _write_json(folder / TOKENIZER_CONFIG, GENERIC_CONFIG | config)
     ids = tokenizer.vocabulary() | {

@@ -42,7 +42,7 @@ class ByteTokenizer(Tokenizer):
     def token_bytes(self) -> NDArray[np.int64]:
         return np.ones(self.vocab_size, np.int64)
 
-    def exported(self) -> tuple[str, dict[str, Any]]:
+    def exported(self, *, imported: bool = False) -> tuple[str, dict[str, Any]]:
         """With NUL as its end token, since tools built on Transformers need one and text has no use for that byte.
 
         Transformers looks for an end token in the raw text, so it is spelled as itself, and not as U+0100.

@@ -29,7 +29,8 @@ class HuggingFaceTokenizer(Tokenizer):
         self.added_tokens = frozenset(token["content"] for token in parts.get("added_tokens", ()))
         ids = self.vocabulary()
         self.vocab_size = max(ids.values(), default=0) + 1
-        self.start = self.own_start = self._find_start(ids)
+        self.own_start, self._suffix = self._find_frame(ids)
+        self.start = self.own_start
         self.start_id = self.start[0] if self.start else ids.get(config.get("bos_token", ""))
         self.end_of_document = ids.get(config.get("eos_token", ""))
         if isinstance(parts["model"]["vocab"], list):
@@ -45,15 +46,15 @@ class HuggingFaceTokenizer(Tokenizer):
                 return " \n"
         return " "
 
-    def _find_start(self, vocabulary: Iterable[str]) -> tuple[int, ...]:
-        """What the post-processor puts before the ids of some text that the vocabulary can spell."""
+    def _find_frame(self, vocabulary: Iterable[str]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """What the post-processor puts before and after the ids of some text that the vocabulary can spell."""
         for text in ("a", *islice(sorted(vocabulary, key=len), 100)):
             with suppress(ValueError):
                 plain, framed = self._library.encode(text), self._library.encode(text, framed=True)
                 places = [at for at in range(len(framed)) if framed[at : at + len(plain)] == plain]
                 if plain and len(places) == 1:
-                    return tuple(framed[: places[0]])
-        return ()
+                    return tuple(framed[: places[0]]), tuple(framed[places[0] + len(plain) :])
+        return (), ()
 
     def vocabulary(self) -> dict[str, int]:
         return self._library.vocabulary()
@@ -104,7 +105,7 @@ class HuggingFaceTokenizer(Tokenizer):
                 sizes[index] = len(self._continuation([index], [index]).encode())
         return sizes
 
-    def exported(self) -> tuple[str, dict[str, Any]]:
+    def exported(self, *, imported: bool = False) -> tuple[str, dict[str, Any]]:
         parts, config = json.loads(self.definition), dict(self.config)
         if "model_input_names" in config:
             config["model_input_names"] = [name for name in config["model_input_names"] if name != "token_type_ids"]
@@ -113,6 +114,21 @@ class HuggingFaceTokenizer(Tokenizer):
             config["add_prefix_space"] = splitter.get("add_prefix_space", True)
         if self.own_start or "add_bos_token" in config:
             config["add_bos_token"] = bool(self.start)  # Conversion to GGUF reads it.
-        if self.start == self.own_start:
+        if self.start == self.own_start and (imported or not self._suffix):
             return self.definition, config
-        return json.dumps(parts | {"post_processor": None}, ensure_ascii=False), config
+        # An end token after a prompt would tell the model to begin another document.
+        config.pop("add_eos_token", None)
+        return json.dumps(parts | {"post_processor": self._start_template()}, ensure_ascii=False), config
+
+    def _start_template(self) -> dict[str, Any] | None:
+        """A post-processor that puts `start` before a text, and nothing after it."""
+        if not self.start:
+            return None
+        spelled = {index: token for token, index in self.vocabulary().items()}
+        tokens = [spelled[index] for index in self.start]
+        name = "".join(tokens)
+        first, second = (
+            [{"SpecialToken": {"id": name, "type_id": 0}}, {"Sequence": {"id": text, "type_id": 0}}] for text in "AB"
+        )
+        special = {name: {"id": name, "ids": self.start, "tokens": tokens}}
+        return {"type": "TemplateProcessing", "single": first, "pair": first + second, "special_tokens": special}

@@ -21,12 +21,11 @@ class Library:
         model = {key: value for key, value in parts["model"].items() if key != "dropout"}
         definition = json.dumps(parts | {"truncation": None, "padding": None, "model": model})
         try:
-            parsed = tokenizers.Tokenizer.from_str(definition)
+            parsed: Any = tokenizers.Tokenizer.from_str(definition)
         except Exception as error:  # Version 0.23 raises nothing narrower.
             raise ValueError(error) from error
-        compile_it = getattr(parsed, "compile", None)  # In 1.0, only a compiled tokenizer encodes.
-        self._compiled = compile_it is not None
-        self._backend: Any = compile_it() if compile_it else parsed
+        self._compiled = hasattr(parsed, "compile")  # In 1.0, only a compiled tokenizer encodes.
+        self._backend = parsed.compile() if self._compiled else parsed
         if self._compiled:
             self._encode = partial(self._backend.encode_batch, encode_special_tokens=split_special_tokens)
         else:
