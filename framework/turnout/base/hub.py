@@ -15,7 +15,7 @@ from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from safetensors import SafetensorError, safe_open
 
 from turnout.base.errors import UserError
-from turnout.base.storage import reading
+from turnout.base.storage import local_path, reading
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 
@@ -27,7 +27,7 @@ class Repository:
     """A folder, or `name` or `name@revision` on the Hub, from which each file is fetched when it is asked for."""
 
     def __init__(self, reference: str) -> None:
-        self.reference, self._folder = reference, Path(reference)
+        self.reference, self._folder = reference, local_path(reference)
         self._name = self._revision = None
         self._pinned = False
         if self._folder.is_file():

@@ -135,7 +135,8 @@ def _write_tokenizer(folder: Path, tokenizer: Tokenizer, *, imported: bool) -> d
     ids = tokenizer.vocabulary() | {
         token["content"]: token["id"] for token in json.loads(definition).get("added_tokens", ())
     }
-    return {f"{role}_id": ids.get(config.get(role, "")) for role in _ROLES}
+    special = {f"{role}_id": ids.get(config.get(role, "")) for role in _ROLES}
+    return special | {"bos_token_id": tokenizer.start_id}
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:
