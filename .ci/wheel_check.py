@@ -75,6 +75,10 @@ def check_tokenizer(programs, folder):
     assert len(sample) > len("naïve\n") and turnout("generate", "exported", *options) == sample
     assert json.loads((folder / "exported/config.json").read_bytes())["eos_token_id"] == expected[-1]
 
+    resave = "import tokenizers; tokenizers.Tokenizer.from_file('prepared/tokenizer.json').save('resaved.json')"
+    run(programs / "python", "-c", resave, cwd=folder)
+    assert load_tokenizer(folder / "resaved.json").encode(text) == expected[:-1]
+
     script = "from turnout.api import load_tokenizer as load; t = load('exported'); print(t.identity, t.fingerprint)"
     here = load_tokenizer(TOKENIZER)
     assert run(programs / "python", "-c", script, cwd=folder).split() == [here.identity, here.fingerprint]

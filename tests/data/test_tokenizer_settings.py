@@ -80,6 +80,47 @@ def test_llamas_options_decide_where_a_space_is_added(tmp_path, options):
     assert_same_as_transformers(tmp_path)
 
 
+def regex(pattern):
+    return {"type": "Split", "pattern": {"Regex": {"pattern": pattern, "syntax": "fancy_regex"}}}
+
+
+WORDS = regex(r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+")
+MARKS = {"type": "Split", "pattern": {"String": "▁"}, "behavior": "MergedWithNext", "invert": False}
+SPACES = {"type": "Metaspace", "prepend": "always", "replacement": "▁", "whitespace_match": "only_space"}
+split = tokenizers.pre_tokenizers
+AS_1_0_SAVES_THEM = [
+    ("byte_level", split.ByteLevel(add_prefix_space=False), None, WORDS),
+    ("byte_level", split.ByteLevel(add_prefix_space=True), {"type": "PrefixSpace"}, WORDS),
+    (
+        "byte_level",
+        split.Sequence([split.Split(tokenizers.Regex(".{3}"), "isolated"), split.ByteLevel(False, use_regex=False)]),
+        None,
+        {"type": "Sequence", "pretokenizers": [regex(".{3}")]},
+    ),
+    ("sentencepiece", split.Metaspace(prepend_scheme="first", split=False), SPACES | {"prepend": "first"}, None),
+    (
+        "sentencepiece",
+        split.Sequence([split.WhitespaceSplit(), split.Metaspace()]),
+        SPACES | {"whitespace_match": "any_unicode"},
+        MARKS,
+    ),
+]
+
+
+@pytest.mark.parametrize(("family", "older", "spaces", "splitter"), AS_1_0_SAVES_THEM)
+def test_reads_the_format_that_tokenizers_1_0_saves(tmp_path, family, older, spaces, splitter):
+    theirs = write_tokenizer(tmp_path / "tokenizer.json", family)
+    theirs.normalizer, theirs.pre_tokenizer = None, older
+    parts = json.loads(theirs.to_str()) | {"version": "2.0", "piece_normalizer": spaces, "pre_tokenizer": splitter}
+    parts["model"]["byte_level"] = family == "byte_level"
+    single = [{"ids": [0]}, {"seq": "A"}]
+    parts["post_processor"] = {"type": "TemplateProcessing", "single": single, "pair": [*single, {"seq": "B"}]}
+    write_files(tmp_path, {"tokenizer": parts})
+    load_tokenizer(tmp_path).save(tmp_path / "saved")
+    saved = transformers.AutoTokenizer.from_pretrained(tmp_path / "saved")
+    assert [saved.encode(text) for text in TEXTS] == [[0, *theirs.encode(text).ids] for text in TEXTS]
+
+
 def test_every_chat_template_is_kept(tmp_path):
     write_tokenizer(tmp_path / "tokenizer.json")
     write_files(tmp_path, {"tokenizer_config": {"eos_token": "<unk>", "chat_template": "stale"}})

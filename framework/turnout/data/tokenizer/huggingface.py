@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from turnout.base.errors import UserError
 from turnout.contracts.tokenizer import Tokenizer
+from turnout.data.tokenizer.downgrade import template
 from turnout.data.tokenizer.library import Library
 
 _AT_SPACES = ("Metaspace", "ByteLevel", "Whitespace", "WhitespaceSplit", "BertPreTokenizer")
@@ -118,17 +119,7 @@ class HuggingFaceTokenizer(Tokenizer):
             return self.definition, config
         # An end token after a prompt would tell the model to begin another document.
         config.pop("add_eos_token", None)
-        return json.dumps(parts | {"post_processor": self._start_template()}, ensure_ascii=False), config
-
-    def _start_template(self) -> dict[str, Any] | None:
-        """A post-processor that puts `start` before a text, and nothing after it."""
-        if not self.start:
-            return None
-        spelled = {index: token for token, index in self.vocabulary().items()}
-        tokens = [spelled[index] for index in self.start]
-        name = "".join(tokens)
-        first, second = (
-            [{"SpecialToken": {"id": name, "type_id": 0}}, {"Sequence": {"id": text, "type_id": 0}}] for text in "AB"
-        )
-        special = {name: {"id": name, "ids": self.start, "tokens": tokens}}
-        return {"type": "TemplateProcessing", "single": first, "pair": first + second, "special_tokens": special}
+        start: dict[str, Any] = {"ids": self.start}
+        first, second = ([start, {"seq": text}] for text in "AB")
+        framing = template(first, first + second, self.vocabulary()) if self.start else None
+        return json.dumps(parts | {"post_processor": framing}, ensure_ascii=False), config

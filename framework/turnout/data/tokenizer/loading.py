@@ -11,6 +11,7 @@ from turnout.base.hub import Repository
 from turnout.base.storage import local_path
 from turnout.contracts.tokenizer import CONFIG, DEFINITION, LABEL, STARTS, Tokenizer
 from turnout.data.tokenizer.byte import ByteTokenizer
+from turnout.data.tokenizer.downgrade import NEWER_FORMAT, downgrade
 from turnout.data.tokenizer.huggingface import HuggingFaceTokenizer
 from turnout.data.tokenizer.settings import fold_settings, read_settings
 
@@ -66,6 +67,8 @@ def _model_beside(files: Repository) -> dict[str, Any] | None:
 def _parse(name: str, definition: str, config_json: str, model_json: str, saved: bool) -> Tokenizer:
     """Many prepared folders may hold the same tokenizer, and parsing a large one takes half a second."""
     parts, config, model = {"added_tokens": []} | json.loads(definition), *map(json.loads, (config_json, model_json))
+    if parts.get("version") == NEWER_FORMAT:
+        definition = json.dumps(parts := downgrade(parts), ensure_ascii=False)
     folded, config = fold_settings(parts, config, model.get("model_type"))
     # A definition that the settings leave alone stays byte for byte, as prepared folders record its hash.
     if folded != parts and not saved:

@@ -55,7 +55,7 @@ def fold_settings(parts: Json, config: Json, model_type: object) -> tuple[Json, 
     `model_type` is that of a model in the same folder, which gives the class where the config names none.
     """
     named = config.get("tokenizer_class") or ("GPT2" if model_type == "gpt2" else "")
-    family, ids = named.removesuffix("Fast").removesuffix("Tokenizer"), _model_ids(parts["model"])
+    family, ids = named.removesuffix("Fast").removesuffix("Tokenizer"), model_ids(parts["model"])
     config = config | {
         role: token
         for role, token in _CLASS_TOKENS.get(family, {}).items()
@@ -94,7 +94,7 @@ def _special_tokens(config: Json) -> Iterator[str | Json]:
     return (token for token in (*named, *listed) if token and isinstance(token, str | dict))
 
 
-def _model_ids(model: Json) -> dict[str, int]:
+def model_ids(model: Json) -> dict[str, int]:
     vocabulary = model["vocab"]
     return vocabulary if isinstance(vocabulary, dict) else {piece: index for index, (piece, _) in enumerate(vocabulary)}
 
