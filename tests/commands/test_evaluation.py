@@ -119,6 +119,34 @@ def test_refuses_training_data_that_it_would_not_read(run, held_out):
         turnout.evaluate(run, held_out, "data.train=other.txt")
 
 
+def test_refuses_a_tail_that_the_run_trained_on(run):
+    assert turnout.evaluate(run, "data.val_fraction=0.02").tokens < turnout.evaluate(run).tokens
+    with pytest.raises(UserError, match=r"held out 0\.05 of its data"):
+        turnout.evaluate(run, "data.val_fraction=0.06")
+
+
+def test_the_tail_is_of_the_data_that_the_run_had_wherever_that_is(tmp_path):
+    run = train_run(tmp_path, data={"val_fraction": 0.05})
+    expected, moved = turnout.evaluate(run), shutil.copy(tmp_path / "corpus.txt", tmp_path / "moved.txt")
+    (tmp_path / "corpus.txt").write_bytes(moved.read_bytes()[::-1])
+    with pytest.raises(UserError, match=r"corpus\.txt has changed since the run"):
+        turnout.evaluate(run)
+    assert turnout.evaluate(run, f"data.train={moved}") == expected
+
+
+def test_a_checkpoint_knows_what_it_trained_on_and_what_it_held_out(tmp_path, held_out):
+    run = train_run(tmp_path, held_out)
+    with pytest.warns(UserWarning, match="in both data.train and data.val"):
+        turnout.evaluate(run, f"data.val={tmp_path / 'corpus.txt'}")
+    copy = (tmp_path / "corpus.txt").rename(tmp_path / "copy.txt")
+    with pytest.raises(UserError, match=r"trained on the tokens of .*copy\.txt"):
+        turnout.evaluate(run, f"data.val={copy}")
+    (tmp_path / "held out.txt").write_text(TEXT[::-1], encoding="utf-8")
+    with pytest.raises(UserError, match=r"held out\.txt has changed since"):
+        turnout.evaluate(run)
+    assert turnout.evaluate(run, held_out).val_loss != pytest.approx(trained_val_loss(run))
+
+
 def test_text_is_not_read_as_bytes_for_a_model_of_unknown_ids(tmp_path, held_out):
     np.save(tmp_path / "ids.npy", np.arange(2000, dtype=np.uint16) % 300)
     run = train_run(tmp_path, data={"train": "ids.npy", "val_fraction": 0.1})

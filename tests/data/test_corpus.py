@@ -185,10 +185,6 @@ def test_text_is_not_read_as_bytes_for_a_model_that_was_trained_on_other_ids(tmp
         open_validation(data_recipe(npy, f"data.val={tmp_path / 'val.txt'}"), seq_len=4, vocab_size=50_257)
 
 
-def test_validation_files_inside_the_training_folder_are_announced(tmp_path, npy):
-    assert "ids.npy is in both data.train and data.val" in opened(tmp_path, f"data.val={npy}").notes[0]
-
-
 PLUGIN = """
 import numpy as np
 import turnout

@@ -5,12 +5,21 @@ import os
 from pathlib import Path
 
 import numpy as np
-import pyarrow
-import pyarrow.parquet
 import pytest
 from compression import zstd
 
-from tests.support.data import batches_of, data_recipe, prose, write_jsonl, write_llmc, write_mds, write_npy
+from tests.support.data import (
+    batches_of,
+    data_recipe,
+    prose,
+    write_datatrove,
+    write_jsonl,
+    write_llmc,
+    write_mds,
+    write_megatron,
+    write_npy,
+    write_table,
+)
 from turnout import UserError, prepare
 from turnout.data.corpus import open_data
 
@@ -33,11 +42,18 @@ FORMATS = {
     "mds": lambda folder: mds(folder, "ndarray"),
     "mds with a fixed column": lambda folder: mds(folder, "ndarray:int64", fixed=["name"]),
     "mds in zstd": lambda folder: mds(folder, "bytes", compress=True),
+    "mds of text": lambda folder: write_mds(folder, [[(text.encode(),) for text in TEXTS]], {"text": "str"}),
+    "megatron": lambda folder: write_megatron(folder / "a", [[row] for row in np.split(IDS, [7, 30])]),
+    "datatrove": lambda folder: write_datatrove(folder / "a.ds", np.split(IDS, [7, 30])),
+    "json": lambda folder: write_table(folder / "a.json", {"text": TEXTS}),
+    "csv": lambda folder: write_table(folder / "a.csv", {"text": TEXTS}),
+    "arrow": lambda folder: write_table(folder / "a.arrow", {"text": TEXTS}),
+    "arrow of ids": lambda folder: write_table(folder / "a.arrow", {"input_ids": [IDS.tolist()] * 3}),
     "prepared": lambda folder: prepare([write_jsonl(folder.with_name("a.jsonl"), TEXTS)], folder),
     "jsonl": lambda folder: write_jsonl(folder / "a.jsonl", TEXTS),
     "jsonl.gz": lambda folder: packed(folder / "a.jsonl.gz", gzip.compress),
     "jsonl.zst": lambda folder: packed(folder / "a.jsonl.zst", zstd.compress),
-    "parquet": lambda folder: pyarrow.parquet.write_table(pyarrow.table({"text": TEXTS}), folder / "a.parquet"),
+    "parquet": lambda folder: write_table(folder / "a.parquet", {"text": TEXTS}),
 }
 
 

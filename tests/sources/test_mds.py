@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from tests.support.data import all_tokens, opened, write_mds
-from turnout import UserError
+from turnout import UserError, prepare
+from turnout_plugins.sources import mds_shard
 
 IDS = np.random.default_rng(0).integers(0, 70_000, 960)
 RAGGED = np.split(IDS, [1, 9, 300, 330, 700])
@@ -65,13 +66,47 @@ def test_a_bytes_column_of_another_dtype_needs_that_dtype(tmp_path):
     assert all_tokens({"path": tmp_path, "dtype": "int32"}) == IDS.tolist()
 
 
+@pytest.mark.parametrize("compress", [False, True])
+@pytest.mark.parametrize("encoding", ["str", "bytes"])
+def test_a_column_of_text_has_a_document_in_each_row(tmp_path, encoding, compress):
+    texts = [b"one", "線路".encode(), b"", b"\xff", b"three"]
+    rows = [(b"x" * n, text) for n, text in enumerate(texts)]
+    folder = write_mds(tmp_path / "mds", [rows[:2], rows[2:]], {"id": "str", "text": encoding}, compress=compress)
+    stream = opened(folder).train[0].stream
+    assert bytes(all_tokens(folder)).decode() == "one線路three"
+    assert stream.document_ends.tolist() == [3, 9, 14]
+    made = prepare(folder, tmp_path / "out", field="text")
+    assert (made.documents, made.empty_documents, made.broken_documents) == (3, 1, 1)
+
+
+def test_only_the_first_to_open_a_shard_with_two_columns_looks_into_its_rows(tmp_path, monkeypatch):
+    write_mds(tmp_path, [[(b"x" * n, row) for n, row in enumerate(RAGGED)]], {"id": "str", "tokens": "bytes"})
+    opened(tmp_path)
+    monkeypatch.delattr(mds_shard, "find_cells")
+    assert all_tokens(tmp_path) == IDS.tolist()
+
+
+def test_a_dtype_that_the_column_would_not_use_is_refused(tmp_path):
+    write_mds(tmp_path, [[(IDS,)]], {"tokens": "ndarray:int64"})
+    with pytest.raises(UserError, match="`dtype` does not apply"):
+        opened({"path": tmp_path, "dtype": "int32"})
+
+
+def test_one_split_of_a_folder_is_chosen(tmp_path):
+    for name, ids in (("train", IDS[:900]), ("val", IDS[900:])):
+        write_mds(tmp_path / name, [[(ids,)]], {"tokens": "bytes"})
+    with pytest.raises(UserError, match="both training and held-out"):
+        opened(tmp_path)
+    assert all_tokens({"path": tmp_path, "split": "validation"}) == IDS[900:].tolist()
+
+
 def test_a_missing_column_or_shard_is_named(tmp_path):
-    write_mds(tmp_path, [[(IDS,)]] * 2, {"input_ids": "bytes"})
-    with pytest.raises(UserError, match="no column 'tokens', only input_ids"):
+    write_mds(tmp_path, [[(IDS,)]] * 2, {"ids": "bytes"})
+    with pytest.raises(UserError, match="no column 'tokens', only ids"):
         opened(tmp_path)
     (tmp_path / "shard.00001.mds").unlink()
     with pytest.raises(UserError, match=r"shard\.00001\.mds: No such file"):
-        opened({"path": tmp_path, "column": "input_ids"})
+        opened({"path": tmp_path, "column": "ids"})
 
 
 def test_subfolders_are_read_once_whether_or_not_their_indexes_were_merged(tmp_path):

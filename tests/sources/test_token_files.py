@@ -1,9 +1,13 @@
+import gzip
+import os
+import pickle
 import resource
+import struct
 
 import numpy as np
 import pytest
 
-from tests.support.data import all_tokens, batches_of, opened, write_llmc, write_npy
+from tests.support.data import all_tokens, batches_of, opened, write_datatrove, write_llmc, write_megatron, write_npy
 from turnout import UserError
 from turnout.data.tokenizer import ByteTokenizer
 
@@ -49,6 +53,87 @@ def test_wider_ids_without_a_header_are_never_cut_in_two(tmp_path, dtype, scale)
     assert all_tokens({"path": path, "dtype": dtype}) == (IDS * scale).tolist()
 
 
+@pytest.mark.parametrize(("dtype", "padding"), [("<u4", 0), ("<i8", 0), ("<i4", -100), ("<i8", -1), (">u4", 0)])
+def test_padding_does_not_hide_wider_ids(tmp_path, dtype, padding):
+    rows = np.full((3, 20_000), padding)
+    rows[2, -30:] = IDS[:30] * 40 + 1
+    rows.astype(dtype).tofile(tmp_path / "rows.bin")
+    with pytest.raises(UserError, match="Give its dtype"):
+        opened(tmp_path / "rows.bin")
+
+
+@pytest.mark.parametrize("name", ["ids.tok", "ids", "ids.npy", "ids.ds"])
+def test_bare_ids_under_any_suffix_are_read_given_their_dtype(tmp_path, name):
+    (IDS * 1000).astype("<u4").tofile(tmp_path / name)
+    (tmp_path / "README.md").write_text("Some ids.")
+    with pytest.raises(UserError, match="dtype"):
+        opened(tmp_path)
+    assert all_tokens({"path": tmp_path, "dtype": "uint32"}) == (IDS * 1000).tolist()
+
+
+@pytest.mark.parametrize(
+    ("content", "format"),
+    [
+        (gzip.compress(IDS.tobytes(), mtime=0), "a gzip file"),
+        (pickle.dumps(IDS), "a pickle"),
+        (b'{"text": "Some words that are not token ids at all."}\n' * 4, "text"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00", "a Git LFS pointer"),
+        (struct.pack("<4I", 2, 16, 316, 616) + IDS.astype("<u2").tobytes(), "a LitData chunk"),
+        (struct.pack("<2i", 20240522, 1).ljust(2048, b"\0"), "an llm.c model or evaluation file"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_another_format_in_a_bin_file_is_named(tmp_path, content, format):
+    (tmp_path / "a.bin").write_bytes(content)
+    with pytest.raises(UserError, match=f"a.bin looks like {format}"):
+        opened(tmp_path / "a.bin")
+
+
+def test_lit_gpt_chunks_are_read_without_their_headers(tmp_path):
+    for name, code, dtype, ids in (("a", 8, "<u2", IDS[:100]), ("b", 4, "<i4", IDS[100:])):
+        header = b"LITPKDS" + struct.pack("<QBQ", 1, code, len(ids))
+        (tmp_path / f"{name}.bin").write_bytes(header + ids.astype(dtype).tobytes())
+    assert all_tokens(tmp_path) == IDS.tolist()
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [("uint16", 1), ("int32", 1000)])
+def test_a_megatron_pair_is_read_by_any_of_its_names_and_knows_its_documents(tmp_path, dtype, scale):
+    ids = IDS * scale
+    write_megatron(tmp_path / "a", [[ids[:7], ids[7:20]], [], [ids[20:100]]], dtype)
+    write_megatron(tmp_path / "b", [[ids[100:130]], [ids[130:]]], dtype)
+    assert all_tokens(tmp_path / "a") == all_tokens(tmp_path / "a.bin") == ids[:100].tolist()
+    assert all_tokens(tmp_path) == ids.tolist()
+    assert opened(tmp_path).train[0].stream.document_ends.tolist() == [20, 100, 130, 300]
+    with pytest.raises(UserError, match=r"Name the \.bin file"):
+        opened(tmp_path / "a.idx")
+    with pytest.raises(UserError, match=f"its ids are {dtype}, not int64"):
+        opened({"path": tmp_path, "dtype": "int64"})
+    os.truncate(tmp_path / "a.bin", 40)
+    with pytest.raises(UserError, match="should hold 100 tokens"):
+        opened(tmp_path)
+
+
+@pytest.mark.parametrize("missing", ["nothing", "index", "metadata"])
+@pytest.mark.parametrize("width", [2, 4])
+def test_datatrove_files_have_the_width_that_either_side_file_gives(tmp_path, width, missing):
+    write_datatrove(tmp_path / "00000_shuffled.ds", np.split(IDS[:100], [30]), width)
+    write_datatrove(tmp_path / "00001_shuffled.ds", np.split(IDS[100:], [50]), width)
+    for path in tmp_path.glob(f"*.{missing}"):
+        path.unlink()
+    assert all_tokens(tmp_path) == IDS.tolist()
+    ends = opened(tmp_path).train[0].stream.document_ends
+    assert ends is None if missing == "index" else ends.tolist() == [30, 100, 150, 300]
+
+
+@pytest.mark.parametrize("replaced", [False, True])
+def test_a_file_that_is_rewritten_during_a_run_is_noticed(tmp_path, replaced):
+    os.utime(path := write_npy(tmp_path / "a.npy", IDS), (0, 0))
+    data = opened(path)
+    write_npy(tmp_path / "b.npy" if replaced else path, IDS[::-1]).replace(path)
+    with pytest.raises(UserError, match=r"a\.npy changed while it was being read"):
+        list(batches_of(data, range(1, 2)))
+
+
 def test_a_large_tokenizer_makes_a_file_without_a_header_ambiguous(tmp_path):
     IDS.astype("<u2").tofile(tmp_path / "train.bin")
     large = ByteTokenizer()
@@ -72,7 +157,7 @@ def test_llmc_shards_are_one_stream_without_their_headers(tmp_path):
 def test_other_files_in_a_folder_of_shards_are_announced(tmp_path):
     write_llmc(tmp_path / "a.bin", IDS)
     (tmp_path / "meta.pkl").write_bytes(b"never read")
-    assert "left out 1 file(s) not .bin, such as meta.pkl" in opened(tmp_path).notes[0]
+    assert "left out 1 file(s) that are not its data: meta.pkl" in opened(tmp_path).notes[0]
 
 
 @pytest.mark.parametrize(("write", "name"), [(write_llmc, "a.bin"), (write_npy, "a.npy")])
@@ -92,7 +177,7 @@ def test_a_file_that_shrinks_during_a_run_is_an_error_and_not_a_bus_fault(tmp_pa
 
 def test_an_array_under_the_wrong_suffix_is_not_read_as_ids(tmp_path):
     path = write_npy(tmp_path / "a.npy", IDS).rename(tmp_path / "a.bin")
-    with pytest.raises(UserError, match=r"is a \.npy file"):
+    with pytest.raises(UserError, match=r"looks like a \.npy file"):
         opened(path)
     assert all_tokens({"path": path, "source": "npy"}) == IDS.tolist()
 

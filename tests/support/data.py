@@ -1,11 +1,15 @@
 """Small corpora in every format, tokenizers of every family, and short ways to open them."""
 
+import csv
 import json
+import os
 import struct
 from functools import cache
 from pathlib import Path
 
 import numpy as np
+import pyarrow
+import pyarrow.parquet
 import torch
 from compression import zstd
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
@@ -73,6 +77,25 @@ def write_jsonl(path, texts):
     return path
 
 
+def write_table(path, columns):
+    """Write some columns in the format that the suffix names, with pyarrow or the standard library."""
+    rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    if path.suffix in (".json", ".jsonl"):
+        path.write_text(json.dumps(rows, indent=2) if path.suffix == ".json" else "\n".join(map(json.dumps, rows)))
+    elif path.suffix in (".csv", ".tsv"):
+        with path.open("w", encoding="utf-8", newline="") as file:
+            table = csv.DictWriter(file, list(columns), delimiter="," if path.suffix == ".csv" else "\t")
+            table.writeheader()
+            table.writerows(rows)
+    elif path.suffix == ".parquet":
+        pyarrow.parquet.write_table(pyarrow.table(columns), path, row_group_size=1000)
+    else:
+        table = pyarrow.table(columns)
+        with (pyarrow.ipc.new_stream if path.suffix == ".arrow" else pyarrow.ipc.new_file)(path, table.schema) as out:
+            out.write_table(table, max_chunksize=1000)
+    return path
+
+
 def write_npy(path, ids, dtype="int32"):
     np.save(path, np.asarray(ids, dtype))
     return path
@@ -82,6 +105,33 @@ def write_llmc(path, ids, magic=20240520, version=1, dtype="<u2"):
     header = struct.pack("<3i", magic, version, len(ids)).ljust(1024, b"\0")
     Path(path).write_bytes(header + np.asarray(ids, dtype).tobytes())
     return path
+
+
+def write_megatron(prefix, documents, dtype="uint16"):
+    """Write a .bin and its .idx. Each document is a list of sequences of ids."""
+    sequences = [np.asarray(ids, dtype) for document in documents for ids in document]
+    firsts = np.cumsum([0, *map(len, documents)], dtype="<i8")
+    offsets = np.cumsum([0, *(ids.nbytes for ids in sequences[:-1])], dtype="<i8")
+    header = struct.pack("<9sQBQQ", b"MMIDIDX", 1, {"uint16": 8, "int32": 4}[dtype], len(sequences), len(firsts))
+    lengths = np.array(list(map(len, sequences)), "<i4")
+    Path(f"{prefix}.idx").write_bytes(header + lengths.tobytes() + offsets.tobytes() + firsts.tobytes())
+    np.concatenate(sequences).tofile(f"{prefix}.bin")
+    return Path(f"{prefix}.bin")
+
+
+def write_datatrove(path, documents, width=2):
+    np.concatenate(documents).astype(f"<u{width}").tofile(path)
+    (ends := np.cumsum(list(map(len, documents)), dtype="<u8")).tofile(f"{path}.index")
+    Path(f"{path}.metadata").write_text(f"gpt2|{width}\n{ends[-1]}\n{ends[-1]} T")
+    return path
+
+
+def change_in_place(path, offset):
+    """Flip one bit of a file, and set its modification time back."""
+    before = path.stat()
+    with path.open("r+b") as file:
+        os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, offset)[0] ^ 1]), offset)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
 def _mds_cell(value, encoding):

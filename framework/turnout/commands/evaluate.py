@@ -10,18 +10,22 @@ from pathlib import Path
 
 from turnout.base.hardware import World
 from turnout.base.progress import progress
+from turnout.checkpoints.format import State
 from turnout.commands.opening import Opened, check_fits, given_keys, naming_plugins, open_model, unloaded_plugins
 from turnout.data.corpus import Data, open_validation
+from turnout.data.held_out import check_tail, check_unchanged, check_unseen
 from turnout.data.text_size import validation_bytes
 from turnout.launch.launcher import hand_back, launch
 from turnout.launch.rendezvous import joined, world_from_environment
 from turnout.training.assembly import lay_out
 from turnout.training.plan import Plan, choose_precision
+from turnout.training.resume import with_saved_masks
 from turnout.training.sizing import fitting_samples, sample_bytes
 from turnout.training.validation import validation_loss
 
 _APPLICABLE = (
     *(f"data.{key}" for key in ("val", "val_fraction", "train", "mask_documents", "end_of_document")),
+    "data.start_of_document",
     *("mesh", "loss", "train.micro_batch", "train.compile"),
 )
 _BATCH_TOKENS = {"cpu": 2**11, "cuda": 2**16}
@@ -83,12 +87,26 @@ def _open_data(opened: Opened, overrides: Sequence[str]) -> Data:
     recipe, shape, own = opened.recipe, opened.shape, opened.model.tokenizer
     if not recipe.settings.data.val_fraction and any(key.startswith("data.train") for key in given_keys(overrides)):
         raise recipe.error("data.train", "eval reads it only for data.val_fraction. Set data.val to score other data.")
+    if opened.state is not None:
+        recipe = with_saved_masks(recipe, opened.state)
     with naming_plugins(opened.state, overrides):
         data = open_validation(recipe, seq_len=shape.seq_len, model_tokenizer=own, vocab_size=shape.vocab_size)
+    if opened.state is not None:
+        _check_held_out(data, opened.state, overrides)
     # One of those plugins may have been the source that read the data in training.
     for note in filter(None, [unloaded_plugins(opened.state, overrides), *data.notes]):
         warnings.warn(note, stacklevel=2)
     return data
+
+
+def _check_held_out(data: Data, state: State, overrides: Sequence[str]) -> None:
+    record = state.data | {"train": state.identity["data.train"]}
+    if data.recipe.settings.data.val_fraction:
+        check_tail(data, state.recipe["data"], state.shape.seq_len, record)
+    elif any(f"{key}.".startswith("data.val.") for key in given_keys(overrides)):
+        check_unseen(data, record)
+    else:
+        check_unchanged(data, record)
 
 
 def _plan(opened: Opened, data: Data, world: World) -> Plan:

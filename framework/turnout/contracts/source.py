@@ -1,9 +1,11 @@
 """A data source says whether it knows a path, and opens it as one stream of tokens. It knows nothing of samples."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +15,14 @@ from turnout.contracts.tokenizer import Tokenizer
 
 Ids = NDArray[np.integer]
 """Token ids, in any integer dtype."""
+
+
+class Part(NamedTuple):
+    """The tokens of a stream that came from one file."""
+
+    name: str
+    start: int
+    stop: int
 
 
 class TokenStream(ABC):
@@ -26,7 +36,9 @@ class TokenStream(ABC):
     document_ends: NDArray[np.int64] | None = None
     """The offset after each document, rising, if these are stored beside the tokens."""
     digest: str = ""
-    """A hash of all the tokens, if one is at hand. Without it, a very long stream is known by samples of it."""
+    """A hash of all the tokens, if one is at hand. Without it, a very long stream is hashed while the run trains."""
+    files: Sequence[Path] = ()
+    """Those that the tokens are read from. While none of them is written, the tokens count as unchanged."""
     notes: Sequence[str] = ()
     """What the user should be told, such as files that were left out."""
 
@@ -45,15 +57,58 @@ class TokenStream(ABC):
         """Where a token is stored, for messages."""
         return f"{self.name}, token {offset:,}"
 
+    def parts(self) -> Sequence[Part]:
+        """The files that it was made from, so that one that is also in the validation data is found."""
+        return [Part(self.name, 0, self.length)]
+
+
+class Documents(ABC):
+    """The documents of one file, as text or as token ids, which the core turns into a stream."""
+
+    path: Path
+    options: Collection[str] = ()
+    """The names of its source's options that bear on it. One that bears on no file is an error."""
+    broken: int = 0
+    """How many rows the last reading left out because they were not valid text."""
+
+    @property
+    @abstractmethod
+    def tokenized(self) -> bool:
+        """Whether `read` gives ids, which are then taken exactly as they are."""
+
+    @property
+    def size(self) -> int:
+        """In stored bytes, for showing progress."""
+        return self.path.stat().st_size
+
+    @abstractmethod
+    def identity(self) -> object:
+        """A value whose `repr` covers all that decides the documents, such as a hash of the file and the options."""
+
+    @abstractmethod
+    def read(self, report: Callable[[int], None]) -> Iterator[tuple[Any, bool]]:
+        """Pieces of text or of ids, each with whether it ends a document. `report` hears how much of `size` is done."""
+
+
+@dataclass(frozen=True)
+class RawData:
+    """What a source holds that is not yet a stream of tokens."""
+
+    inputs: Sequence[Documents]
+    notes: Sequence[str] = ()
+    """What the user should be told, such as files that were left out."""
+
 
 class Claim(IntEnum):
     """How sure a source is that some files are its kind. The surest one reads them."""
 
     NO = 0
-    POSSIBLE = 1
+    IF_ASKED = 1
+    """It could try, if it alone has the options that were given, as a `dtype` asks for bare token ids."""
+    POSSIBLE = 2
     """It could try, if no other knows better."""
-    BY_SUFFIX = 2
-    BY_INDEX = 3
+    BY_SUFFIX = 3
+    BY_INDEX = 4
     """A file among them describes the rest."""
 
 
@@ -67,6 +122,10 @@ class DataSource(Options):
 
     def recorded_tokenizer(self) -> Tokenizer | None:
         """The tokenizer that the data names. Every source is asked before any is opened."""
+        return None
+
+    def documents(self) -> RawData | None:
+        """Its data before tokenizing, if it has such. `turnout prepare` then reads that, in place of the stream."""
         return None
 
     @abstractmethod

@@ -3,7 +3,6 @@
 __lazy_modules__ = ["filelock"]
 
 import hashlib
-import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -13,14 +12,21 @@ from filelock import FileLock
 
 from turnout.base.errors import UserError
 from turnout.base.locations import cache_folder
-from turnout.base.storage import reading, signature
+from turnout.base.storage import reading, replacing, signature
 
 _ALWAYS_HASHED_BYTES = 2**24
 
+Write = Callable[[IO[bytes]], object]
 
-def cached_file(original: Path, purpose: str, write: Callable[[IO[bytes]], object]) -> Path:
+
+def cached_file(original: Path, purpose: str, write: Write) -> Path:
     """A file in the cache that `write` derives from another. `purpose` names all else that decides its content."""
-    path = cache_folder("derived") / hash_of(original.resolve(), signature(original), purpose)
+    return cache_entry(hash_of(original.resolve(), signature(original), purpose), write)
+
+
+def cache_entry(key: str, write: Write) -> Path:
+    """The file in the cache that has this key, which is written if there is none."""
+    path = cache_folder("derived") / key
     if not path.exists():
         with lock(path):
             if not path.exists():
@@ -28,18 +34,12 @@ def cached_file(original: Path, purpose: str, write: Callable[[IO[bytes]], objec
     return path
 
 
-def _write_whole(path: Path, write: Callable[[IO[bytes]], object]) -> None:
-    partial = path.with_suffix(".partial")
+def _write_whole(path: Path, write: Write) -> None:
     try:
-        with partial.open("wb") as file:
+        with replacing(path) as draft, draft.open("wb") as file:
             write(file)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}. Set TURNOUT_CACHE to a folder with room.") from error
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def lock(path: Path) -> AbstractContextManager[Any]:
@@ -47,12 +47,15 @@ def lock(path: Path) -> AbstractContextManager[Any]:
     return FileLock(cache_folder("locks") / hash_of(path.resolve()))
 
 
-def content_hash(path: Path) -> bytes:
-    """A file's SHA-256. A large file's is remembered until the file is written again."""
+def content_hash(path: Path, known: bytes | None = None) -> bytes:
+    """A file's SHA-256. A large file's is remembered until the file is written again.
+
+    The one who has just written the file gives its hash as `known`, so that nobody has to read it back.
+    """
 
     def compute() -> bytes:
         with reading(path), path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").digest()
+            return known or hashlib.file_digest(file, "sha256").digest()
 
     with reading(path):
         if path.stat().st_size <= _ALWAYS_HASHED_BYTES:

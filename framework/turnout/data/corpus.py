@@ -1,8 +1,9 @@
 """Open all that a recipe reads, and check it before training starts."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any
 
@@ -12,7 +13,11 @@ from turnout.contracts.partitioner import Partitioner, Sampling
 from turnout.contracts.source import TokenStream
 from turnout.contracts.tokenizer import Tokenizer
 from turnout.data.agreement import agreed_tokenizer
+from turnout.data.cache import hash_of
+from turnout.data.masks import check_boundaries, find_markers
 from turnout.data.mixture import Mixture, turns
+from turnout.data.overlap import find_overlap
+from turnout.data.record import Findings, WholeHash
 from turnout.data.sources import Entry, blame, find_entries
 from turnout.data.span import MAX_SCANNED_TOKENS, Span, Survey, survey
 from turnout.recipe.recipe import Recipe
@@ -35,6 +40,11 @@ class Data:
     """Of the training tokens, their weights and the part held out, wherever and however they are stored."""
     notes: list[str]
     """For the run's header."""
+    validation_fingerprint: str | None = None
+    """Of the validation tokens."""
+    held_out: Sequence[Span] = ()
+    """The validation data, without any source that is also named for training on purpose."""
+    findings: Findings = field(default_factory=Findings)
 
     @property
     def samples(self) -> int:
@@ -56,7 +66,7 @@ class Data:
 
     def record(self) -> dict[str, Any]:
         """What a checkpoint keeps about this data, as JSON values."""
-        return {"train": self.fingerprint}
+        return {"train": self.fingerprint, "val": self.validation_fingerprint, **self.findings.record()}
 
     def partitioner(self, ranks: World, state: dict[str, Any]) -> Partitioner:
         """The recipe's partitioner on this data, for these data ranks. `state` is empty in a new run."""
@@ -101,7 +111,7 @@ def _open(recipe: Recipe, seq_len: int, of_model: Tokenizer | None, vocab_size: 
     if tokenizer and not named and not listed and vocab_size not in (None, tokenizer.vocab_size):
         raise recipe.error("data.val", "the model has no tokenizer to read this text with. Set data.tokenizer.")
     vocab_size = _given_vocabulary(recipe, tokenizer, vocab_size)
-    notes = [*(note for stream in streams for note in stream.notes), *_overlap(listed, held_out)]
+    notes = [note for stream in streams for note in stream.notes]
 
     # Where text alone chose the tokenizer, token files beside it must fit that one, or they were made by another.
     bound = tokenizer.vocab_size if tokenizer and not named else vocab_size or _MAX_VOCABULARY
@@ -110,26 +120,71 @@ def _open(recipe: Recipe, seq_len: int, of_model: Tokenizer | None, vocab_size: 
         bound = vocab_size = _vocabulary_of(recipe, surveys)
         notes.append(f"No tokenizer is named, so the vocabulary is the data's largest id plus one: {vocab_size:,}.")
 
-    marker = _end_of_document(recipe, tokenizer, streams, vocab_size)
-    train, validation = [], []
+    markers = find_markers(recipe, tokenizer, vocab_size)
+    train, validation = [], {}
     for entry, stream in zip(entries, streams, strict=True):
-        whole = Span(stream, 0, stream.length, seq_len, bound, marker)
+        whole = Span(stream, 0, stream.length, seq_len, bound, markers)
         cut = 0 if entry in held_out else stream.length - round(stream.length * (settings.val_fraction or 0))
         with blame(entry.node, entry.key):
             if training and entry in listed:
                 train.append(_long_enough(replace(whole, stop=cut)))
             if settings.val_fraction or entry in held_out:
-                validation.append(_scorable(replace(whole, start=cut)))
-    weights = [entry.weight or span.samples for entry, span in zip(listed, train, strict=False)]
+                validation[entry] = _scorable(replace(whole, start=cut))
+    if settings.mask_documents:
+        notes += check_boundaries(recipe, train, list(validation.values()))
+    unseen = _held_out(recipe, train, validation, notes)
+    weights = [entry.settings.weight or span.samples for entry, span in zip(listed, train, strict=False)]
     notes += _repetition(recipe, train, weights)
-    fingerprint = _fingerprint(train, surveys, weights, masked=settings.mask_documents)
-    return Data(recipe, train, weights, validation, seq_len, vocab_size, tokenizer, fingerprint, notes)
+    digests = {entry: found.digest for entry, found in zip(entries, surveys, strict=True)}
+    scored = [(digests[entry], span.start) for entry, span in validation.items()]
+    return Data(
+        recipe,
+        train,
+        weights,
+        list(validation.values()),
+        seq_len,
+        vocab_size,
+        tokenizer,
+        fingerprint=_fingerprint(train, surveys, weights, masked=settings.mask_documents),
+        notes=notes,
+        validation_fingerprint=hash_of(scored)[:16] if scored else None,
+        held_out=unseen,
+        findings=Findings(train, _whole_hashes(entries, streams, surveys)),
+    )
 
 
-def _overlap(train: Sequence[Entry], held_out: Sequence[Entry]) -> Iterator[str]:
-    files = {file for entry in held_out for file in entry.files()}
-    if files and (shared := files.intersection(file for entry in train for file in entry.files())):
-        yield f"Warning: {min(shared)} is in both data.train and data.val, so the validation loss will be too good."
+def _held_out(recipe: Recipe, train: Sequence[Span], validation: dict[Entry, Span], notes: list[str]) -> list[Span]:
+    """The validation data that must not be trained on, which is all but a source that is named for both."""
+    trained = [source.model_copy(update={"weight": None}).model_dump() for source in recipe.settings.data.train]
+    held_out = []
+    for entry, span in validation.items():
+        if entry.key == "data.val" and entry.settings.model_dump() in trained:
+            notes.append(
+                f"Warning: {span.stream.name} is in both data.train and data.val, so its loss will be too good."
+            )
+        else:
+            held_out.append(span)
+    if (pair := find_overlap(train, held_out)) is None:
+        return held_out
+    one, other = (stretch.name for stretch in pair)
+    overlap = f"{one} is also" if one == other else f"{one} has the same tokens as {other}, which is"
+    if recipe.settings.data.val_fraction:
+        problem = f"{overlap} in the part that is held out. Remove the overlap from data.train, or use data.val."
+        raise recipe.error("data.val_fraction", f"the training data in {problem}")
+    problem = f"{overlap} in data.val. Take it out of one, so that they do not overlap."
+    raise recipe.error("data.val", f"the training data in {problem}")
+
+
+def _whole_hashes(
+    entries: Sequence[Entry], streams: Sequence[TokenStream], surveys: Sequence[Survey]
+) -> dict[str, WholeHash]:
+    """For the streams whose fingerprint covers only samples, by their place in the recipe."""
+    hashes, places = {}, Counter[str]()
+    for entry, stream, found in zip(entries, streams, surveys, strict=True):
+        if stream.files and not (found.complete or stream.digest):
+            hashes[f"{entry.key}.{places[entry.key]}"] = WholeHash(stream, found.digest)
+        places[entry.key] += 1
+    return hashes
 
 
 def _survey(entries: Sequence[Entry], streams: Sequence[TokenStream], bound: int) -> list[Survey]:
@@ -164,23 +219,6 @@ def _vocabulary_of(recipe: Recipe, surveys: Sequence[Survey]) -> int:
     return largest + 1
 
 
-def _end_of_document(
-    recipe: Recipe, tokenizer: Tokenizer | None, streams: Sequence[TokenStream], vocab_size: int
-) -> int | None:
-    settings = recipe.settings.data
-    marker = tokenizer.end_of_document if tokenizer and settings.end_of_document is None else settings.end_of_document
-    if marker is not None and marker >= vocab_size:
-        raise recipe.error("data.end_of_document", f"the id {marker} is outside the vocabulary of {vocab_size:,}.")
-    for stream in streams:
-        if settings.mask_documents and marker is None and stream.document_ends is None:
-            raise recipe.error(
-                "data.mask_documents",
-                f"nothing says where the documents of {stream.name} end. Set data.end_of_document to the id "
-                "that ends one, or data.tokenizer to a tokenizer that has such a token.",
-            )
-    return marker
-
-
 def _long_enough(span: Span) -> Span:
     if span.samples < 1:
         raise UserError(
@@ -213,7 +251,9 @@ def _fingerprint(train: Sequence[Span], surveys: Sequence[Survey], weights: Sequ
     for span, found in zip(train, surveys, strict=False):
         digest.update(f" {found.digest} {span.stop}".encode())
         if masked:
-            digest.update(f" {span.end_of_document}".encode())
-            if (ends := span.stream.document_ends) is not None:
+            start, end = span.markers
+            digest.update((f" {end}" if start is None else f" {start} {end}").encode())
+            # An index beside token files repeats what their end token says, so it may come and go.
+            if (end is None or span.stream.digest) and (ends := span.stream.document_ends) is not None:
                 digest.update(ends[:: len(ends) // 2**16 + 1].tobytes())
     return digest.hexdigest()[:16]

@@ -1,35 +1,43 @@
-"""Read documents from text, JSON Lines and Parquet files, in bounded memory."""
+"""The documents of text files and of tables, in bounded memory."""
 
 import io
-import json
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from abc import abstractmethod
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from functools import cached_property, partial
 from pathlib import Path
-from typing import IO
+from typing import Any
 
 from pydantic import field_validator
 
-from turnout.base.errors import UserError, suggestion
-from turnout.base.storage import reading
-from turnout.contracts.options import Options
-from turnout.data.compressed import decompressed, suffixes
+from turnout.base.errors import UserError
+from turnout.contracts.options import Auto, Options
+from turnout.contracts.source import Documents
+from turnout.data import cells
+from turnout.data.cache import content_hash
+from turnout.data.compressed import suffixes
+from turnout.data.decoding import decoded, encoding_of, open_stored, read_head, undecodable
+from turnout.data.formats import Format, format_by_name, guess_by_signature, guess_rows, is_binary
+from turnout.data.rows import Choose, Rows, read_rows
 
 Fragment = tuple[str, bool]
 """Some text, and whether a document ends with it."""
+Report = Callable[[int], None]
 
-FRAGMENT_CHARACTERS = 2**16
-MAX_LINE_CHARACTERS = 2**28
-
-_JSON_LINES = (".jsonl", ".ndjson", ".json")
+FRAGMENT_CHARACTERS = 2**18
 
 
 class TextFormat(Options):
     """How text is stored."""
 
-    field: str = "text"
-    """The key or column that holds the text, in JSON Lines and Parquet."""
+    format: Format | Auto = "auto"
+    """What the files hold. `auto` goes by their suffixes."""
+    field: str | None = None
+    """The key or column to read. By default `text`, or else `input_ids`, `tokens` or `token_ids`."""
     encoding: str = "utf-8"
-    """Of text and JSON Lines files, under any name that Python knows, such as `cp1252` or `utf-16`."""
+    """Of text, JSON and CSV without a byte-order mark, under any name that Python knows, such as `cp1252`."""
+    quoted: bool = True
+    """Whether quotes enclose cells in CSV and TSV. If not, they are part of the text."""
 
     @field_validator("encoding")
     @classmethod
@@ -41,118 +49,113 @@ class TextFormat(Options):
         return encoding
 
 
-def read_documents(files: Sequence[Path], form: TextFormat, report: Callable[[int], None]) -> Iterator[Fragment]:
-    """The text of the files, in order. A text file is one document, and so is a JSON line or a Parquet row.
-
-    `report` is told now and then how many stored bytes have been read.
-    """
-    done = 0
-    for path in files:
-        with reading(path), path.open("rb") as file:
-            unreported = 0
-            for fragment in _fragments(path, file, form):
-                yield fragment
-                if (unreported := unreported + len(fragment[0])) >= FRAGMENT_CHARACTERS:
-                    unreported = 0
-                    report(done + file.tell())
-            report(done := done + path.stat().st_size)
+def open_documents(path: Path, form: TextFormat) -> Documents:
+    """A file's documents: all its text as one, or one for each row. Nothing is decoded until they are read."""
+    format = format_of(path, form) or "text"
+    return _Prose(path, form) if format == "text" else _Table(path, form, format)
 
 
-def _fragments(path: Path, file: IO[bytes], form: TextFormat) -> Iterator[Fragment]:
-    kind = suffixes(path)[0]
-    if kind == ".parquet":
-        yield from _parquet(path, file, form.field)
-        return
-    # Bytes that do not decode become lone surrogates, so that they can be reported with their line.
-    with decompressed(path, file) as stream, io.TextIOWrapper(stream, form.encoding, "surrogateescape") as text:
-        try:
-            yield from _json_lines(path, text, form) if kind in _JSON_LINES else _plain(path, text, form)
-        except UnicodeError as error:
-            raise _undecodable(str(path), form) from error
+def format_of(path: Path, form: TextFormat) -> Format | None:
+    """As the user or the suffix says, or else a signature that leaves no doubt."""
+    if named := format_by_name(path) if form.format == "auto" else form.format:
+        return named
+    guess = guess_by_signature(read_head(path))
+    return guess.format if guess else None
 
 
-def _plain(path: Path, file: IO[str], form: TextFormat) -> Iterator[Fragment]:
-    line, text = 1, file.read(FRAGMENT_CHARACTERS).removeprefix("\ufeff")
-    # Archives and UTF-16 can be valid UTF-8, but no text is this full of NULs.
-    if text.count("\0", 0, 512) > min(len(text), 512) // 16:
-        raise _undecodable(f"{path}:1", form)
-    while text:
-        if (bad := _first_surrogate(text)) is not None:
-            raise _undecodable(f"{path}:{line + text.count(chr(10), 0, bad)}", form)
-        yield text, False
-        line, text = line + text.count("\n"), file.read(FRAGMENT_CHARACTERS)
-    yield "", True
+def _checked_encoding(path: Path, form: TextFormat, format: Format) -> str:
+    """The file's encoding, unless its first bytes show that it is not what it was taken for."""
+    head = read_head(path)
+    if (guess := guess_by_signature(head)) and guess.format != format:
+        raise guess.refusal(path, format)
+    encoding = encoding_of(head, form.encoding)
+    if format not in ("parquet", "arrow"):
+        text = head.decode(encoding, "replace")
+        if is_binary(text):
+            raise undecodable(f"{path}:1", encoding)
+        if format == "text" and form.format == "auto" and (guess := guess_rows(text)):
+            raise guess.refusal(path, "prose")
+    return encoding
 
 
-def _json_lines(path: Path, file: IO[str], form: TextFormat) -> Iterator[Fragment]:
-    name = str(path)
-    for number, line in enumerate(iter(partial(file.readline, MAX_LINE_CHARACTERS), ""), 1):
-        if len(line) == MAX_LINE_CHARACTERS:
-            raise UserError(f"{path}:{number}: a line may have {MAX_LINE_CHARACTERS:,} characters. Split the document.")
-        # Files that were joined end to end have a byte-order mark at the start of each.
-        if line := line.removeprefix("\ufeff").strip():
-            yield _text_of_line(line, f"{name}:{number}", form), True
+class _Prose(Documents):
+    options = ("format", "encoding")
+    tokenized = False
+
+    def __init__(self, path: Path, form: TextFormat) -> None:
+        self.path, self._form = path, form
+
+    def identity(self) -> object:
+        return content_hash(self.path), suffixes(self.path)[1], self._form.format, self._form.encoding
+
+    def read(self, report: Report) -> Iterator[Fragment]:
+        encoding = _checked_encoding(self.path, self._form, "text")
+        with open_stored(self.path) as (file, content), decoded(self.path, content, encoding) as text:
+            yield text.read(FRAGMENT_CHARACTERS).removeprefix("\ufeff"), False
+            for fragment in iter(partial(text.read, FRAGMENT_CHARACTERS), ""):
+                report(file.tell())
+                yield fragment, False
+        yield "", True
 
 
-def _text_of_line(line: str, place: str, form: TextFormat) -> str:
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        if "\0" in line or _first_surrogate(line) is not None:
-            raise _undecodable(place, form) from error
-        reason = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-        raise UserError(f"{place}: this is not JSON ({reason}). Each line must be one whole JSON object.") from error
-    if not isinstance(record, dict):
-        raise UserError(f'{place}: each line must be one JSON object, such as {{"{form.field}": "..."}}.')
-    if form.field not in record:
-        raise _no_field(place, form.field, list(record))
-    if not isinstance(text := record[form.field], str):
-        raise UserError(f"{place}: '{form.field}' is {json.dumps(text)[:40]}, not a string. Mend or remove the line.")
-    if _first_surrogate(text) is None:
-        return text
-    if _first_surrogate(line) is not None:
-        raise _undecodable(place, form)
-    raise UserError(f"{place}: '{form.field}' has half of a surrogate pair, which is not text. Mend or remove it.")
+class RowDocuments(Documents):
+    """A document from each row, as text or as token ids. A subclass gives the rows."""
+
+    field: str | None = None
+    """The one to read, if the user named it."""
+
+    @abstractmethod
+    def rows(self, choose: Choose, report: Report) -> Generator[Rows, None, None]:
+        """The file's rows, with the chosen fields in the order of the choice."""
+
+    def _field_among(self, names: Sequence[str]) -> list[str]:
+        return [self.field or cells.usual_field(names)]
+
+    def _ids_and_padding_among(self, names: Sequence[str]) -> list[str]:
+        return [*self._field_among(names), *{cells.PADDING_MASK}.intersection(names)]
+
+    @cached_property
+    def tokenized(self) -> bool:
+        with closing(self.rows(self._field_among, lambda done: None)) as batches:
+            for rows in batches:
+                ((field, column),) = rows.columns.items()
+                for cell in column:
+                    if not cells.is_empty(cell):
+                        return cells.holds_ids(field, cell)
+        return False
+
+    def read(self, report: Report) -> Iterator[tuple[Any, bool]]:
+        convert = cells.token_ids if self.tokenized else cells.texts
+        self.broken = sound = 0
+        for rows in self.rows(self._ids_and_padding_among if self.tokenized else self._field_among, report):
+            documents = [(cell, True) for cell in convert(rows, next(iter(rows.columns))) if cell is not None]
+            self.broken, sound = self.broken + len(rows.numbers) - len(documents), sound + len(documents)
+            yield from documents
+        if self.broken > sound:
+            raise UserError(
+                f"{self.path}: {self.broken:,} of its {self.broken + sound:,} rows are not UTF-8 text. "
+                "Name the field that holds the text, or write the file again in UTF-8."
+            )
 
 
-def _parquet(path: Path, file: IO[bytes], field: str) -> Iterator[Fragment]:
-    try:
-        import pyarrow
-        import pyarrow.parquet
-    except ImportError as error:
-        raise UserError(f"Reading {path} needs pyarrow: pip install 'turnout[parquet]'.") from error
-    try:
-        table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        if field not in table.schema_arrow.names:
-            raise _no_field(str(path), field, table.schema_arrow.names)
-        batches = table.iter_batches(batch_size=256, columns=[field], use_threads=False)
-        for row, text in enumerate((text for batch in batches for text in batch.column(0).to_pylist()), 1):
-            if not isinstance(text, str):
-                found = "null" if text is None else type(text).__name__
-                raise UserError(f"{path}, row {row}: '{field}' is {found}, not a string. Mend or remove the row.")
-            yield text, True
-    except (pyarrow.ArrowException, UnicodeError) as error:
-        raise UserError(f"{path} is cut short or is not a Parquet file ({error}). Copy it again.") from error
+class _Table(RowDocuments):
+    def __init__(self, path: Path, form: TextFormat, format: Format) -> None:
+        self.path, self.field, self._form, self._format = path, form.field, form, format
+        textual = ("encoding", "quoted") if format in ("csv", "tsv") else ("encoding",)
+        self.options = ("format", "field", *(() if format in ("parquet", "arrow") else textual))
 
+    def identity(self) -> object:
+        form = self._form
+        return content_hash(self.path), suffixes(self.path)[1], self._format, form.field, form.encoding, form.quoted
 
-def _first_surrogate(text: str) -> int | None:
-    try:
-        if not text.isascii():
-            text.encode()
-    except UnicodeEncodeError as error:
-        return error.start
-    return None
-
-
-def _undecodable(place: str, form: TextFormat) -> UserError:
-    return UserError(
-        f"{place}: this is not {form.encoding} text. Save it as UTF-8, or name its encoding (such as cp1252 or "
-        "utf-16) with --encoding, or with `encoding` beside its path in a recipe. If it is not text, leave it out."
-    )
-
-
-def _no_field(place: str, field: str, known: Sequence[str]) -> UserError:
-    return UserError(
-        f"{place}: there is no field '{field}'. {suggestion(field, known[:20])} "
-        "Name the field with --field, or with `field` beside the path in a recipe."
-    )
+    def rows(self, choose: Choose, report: Report) -> Generator[Rows, None, None]:
+        encoding = _checked_encoding(self.path, self._form, self._format)
+        with (
+            open_stored(self.path) as (file, content),
+            closing(
+                read_rows(self.path, content, self._format, choose, encoding=encoding, quoted=self._form.quoted)
+            ) as batches,
+        ):
+            for rows in batches:
+                report(file.tell())
+                yield rows

@@ -2,13 +2,33 @@
 
 import glob
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 from turnout.base.errors import UserError
 from turnout.base.storage import reading
 
-_SPLIT = re.compile(r"(?<![a-z])(?:(train)(?:ing)?|val|valid|validation|test)(?![a-z])")
+_SIDE_FILE = re.compile(
+    r"""
+    # For people.
+      (readme|licen[cs]e|copying|notice|citation|changelog|authors|dataset_?card)(\.(md|txt|rst|cff|html))?
+    | (readme|licen[cs]e)[-._][\w.-]*\.(md|rst) | licen[cs]e[-._](mit|apache|cc)[\w.-]*
+    # Descriptions and indexes.
+    | (dataset_(infos?|dict)|state|index|meta|metadata|manifest|stats|schema|croissant|config)\.(json|ya?ml|pkl)
+    | (meta|metadata|manifest|stats)\.(txt|csv|tsv|jsonl) | info\.json | index\.(csv|tsv)
+    | .*(\.idx\.(npy|info) | _indexmap_.*\.npy | -(document|sample|shuffle)_index\.npy | Dataset-.*description\.txt)
+    | (tokenizer|tokenizer_config|special_tokens_map|vocab)\.json
+    | .*\.(idx|index|metadata|meta\.json|metadata\.json|stats\.json|ds\.loss)
+    # Checksums and markers.
+    | (md5|sha\d*|check)sums?(\.\w+)? | .*\.(crc|md5|sha\d*|lock|done)
+    | _(success|done|metadata|common_metadata|(committed|started)_.*)
+    # What editors, file managers, downloads and `datasets` leave behind.
+    | thumbs\.db | desktop\.ini | icon\r | .*~ | \#.*\# | ~\$.* | .*:zone\.identifier
+    | .*\.(bak|orig|swp|tmp|part|partial|incomplete|crdownload|pyc)
+    | cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
 
 
 def list_files(path: Path) -> list[Path]:
@@ -22,9 +42,22 @@ def list_files(path: Path) -> list[Path]:
     return files
 
 
+def is_side_file(path: Path) -> bool:
+    """Whether the name is one that is found beside data and is not data, such as a README, an index or a marker."""
+    return _SIDE_FILE.fullmatch(path.name) is not None
+
+
+def root_of(path: Path) -> Path:
+    """The folder itself, or the deepest one that holds a file or all that a glob matches."""
+    return next(folder for folder in (path, *path.parents) if folder.is_dir())
+
+
 def _matches(pattern: Path) -> list[Path]:
+    # Megatron names a pair of files by what they have in common.
+    if Path(f"{pattern}.idx").is_file() and (tokens := Path(f"{pattern}.bin")).is_file():
+        return [tokens]
     # What exists is taken literally, so a folder may have brackets in its name.
-    root = next(parent for parent in pattern.parents if parent.exists())
+    root = root_of(pattern)
     return [root / match for match in glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)]  # noqa: PTH207
 
 
@@ -37,18 +70,3 @@ def _walk(path: Path, above: tuple[Path, ...]) -> Iterator[Path]:
         for child in path.iterdir():
             if not child.name.startswith("."):
                 yield from _walk(child, (*above, real))
-
-
-def refuse_mixed_splits(path: Path, files: Sequence[Path]) -> None:
-    """Refuse a folder that holds training and held-out files side by side, as reading it all would leak."""
-    if not path.is_dir():
-        return
-    splits = [_SPLIT.search(str(file.relative_to(path)).lower()) for file in files]
-    train = [file for file, split in zip(files, splits, strict=True) if split and split[1]]
-    held_out = [file for file, split in zip(files, splits, strict=True) if split and not split[1]]
-    if train and held_out and 2 * (len(train) + len(held_out)) > len(files):
-        raise UserError(
-            f"{path} holds both training and held-out files, such as {train[0].relative_to(path)} and "
-            f"{held_out[0].relative_to(path)}. Name one kind with a glob, such as '{path / '*train*'}', "
-            f"or all of them with '{path / '*'}'."
-        )

@@ -7,7 +7,7 @@ thread rarely wants the interpreter, and never a share of PyTorch's thread pool.
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager, nullcontext
 from functools import lru_cache
 from itertools import islice
 from operator import itemgetter
@@ -34,10 +34,14 @@ _Arrays = dict[str, NDArray[np.int64]]
 """The arguments of `Batch.from_windows`."""
 
 
+@contextmanager
 def training_batches(
     data: Data, partitioner: Partitioner, *, rank: int, steps: range, seed: int, dropout: bool, device: torch.device
-) -> closing[Generator[Batch, None, None]]:
-    """A context that gives this data rank's whole batch for each step. An error comes at the step it belongs to."""
+) -> Iterator[Iterator[Batch]]:
+    """A context that gives this data rank's whole batch for each step. An error comes at the step it belongs to.
+
+    Meanwhile, the first data rank gathers what checkpoints keep about the data.
+    """
     rows = len(partitioner.deal(1, rank))
     together = max(1, _SAMPLES_ORDERED_AT_ONCE // rows)
 
@@ -52,7 +56,11 @@ def training_batches(
         arrays = read_samples(data, ids)
         return {**arrays, "keys": sample_keys(seed, positions)} if dropout else arrays
 
-    return closing(_read_ahead(read, len(steps), rows, data.seq_len, device))
+    with (
+        data.findings.gathering() if rank == 0 else nullcontext(),
+        closing(_read_ahead(read, len(steps), rows, data.seq_len, device)) as batches,
+    ):
+        yield batches
 
 
 def validation_batches(data: Data, *, ranks: World, size: int, device: torch.device) -> Iterator[Batch]:

@@ -1,7 +1,9 @@
 """A stretch of a stream, cut into samples: the one place where token ids are checked and documents are found."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,9 +35,21 @@ def survey(stream: TokenStream, bound: int, *, complete: bool) -> Survey:
     for start in starts:
         ids = stream.read(start, min(start + size, stream.length))
         high = _check(stream, ids[None], np.array([start]), bound)
-        digest.update(np.ascontiguousarray(ids, np.min_scalar_type(high).newbyteorder("<")).data)
+        digest.update(_narrowed(ids, high))
         largest = max(largest, high)
     return Survey(digest.hexdigest(), largest, complete)
+
+
+def hash_ids(pieces: Iterable[Ids]) -> str:
+    """A short hash that is the same whatever dtype holds the ids."""
+    digest = hashlib.sha256()
+    for ids in pieces:
+        digest.update(_narrowed(ids, int(ids.max())))
+    return digest.hexdigest()[:16]
+
+
+def _narrowed(ids: Ids, largest: int) -> memoryview:
+    return np.ascontiguousarray(ids, np.min_scalar_type(largest).newbyteorder("<")).data
 
 
 def _check(stream: TokenStream, rows: Ids, starts: NDArray[np.int64], bound: int) -> int:
@@ -49,6 +63,22 @@ def _check(stream: TokenStream, rows: Ids, starts: NDArray[np.int64], bound: int
     )
 
 
+class Markers(NamedTuple):
+    """The ids that begin and end a document, where there are such."""
+
+    start: int | None
+    end: int | None
+
+    def begins(self, tokens: Ids) -> NDArray[np.bool_]:
+        """(rows, length - 1): whether a document begins at each token after the first."""
+        begins = np.zeros(tokens[:, 1:].shape, np.bool_)
+        if self.start is not None:
+            begins |= tokens[:, 1:] == self.start
+        if self.end is not None:
+            begins |= tokens[:, :-1] == self.end
+        return begins
+
+
 @dataclass(frozen=True)
 class Span:
     """The tokens of a stream from `start` up to `stop`. Sample `i` begins `i * seq_len` tokens in."""
@@ -59,7 +89,7 @@ class Span:
     seq_len: int
     bound: int
     """Every id must be below this."""
-    end_of_document: int | None
+    markers: Markers
 
     @property
     def labels(self) -> int:
@@ -80,9 +110,8 @@ class Span:
     def document_starts(self, samples: NDArray[np.int64], tokens: Ids) -> NDArray[np.int64]:
         """(len(samples), seq_len): where in its sample each of these tokens' documents starts, or 0 if before it."""
         starts = np.zeros(tokens.shape, np.int64)
-        if self.end_of_document is not None:
-            rows, columns = np.nonzero(tokens[:, :-1] == self.end_of_document)
-            starts[rows, columns + 1] = columns + 1
+        rows, columns = np.nonzero(self.markers.begins(tokens))
+        starts[rows, columns + 1] = columns + 1
         if (ends := self.stream.document_ends) is not None:
             offsets = self.start + samples * self.seq_len
             first, stop = ends.searchsorted(offsets, "right"), ends.searchsorted(offsets + self.seq_len)

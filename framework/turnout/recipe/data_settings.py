@@ -70,6 +70,8 @@ class DataSettings(Options):
     """Stop attention at the start of each token's document."""
     end_of_document: Annotated[int, Field(ge=0)] | None = None
     """The id that ends a document in token files, for `mask_documents`. By default, the tokenizer's."""
+    start_of_document: Annotated[int, Field(ge=0)] | Auto | None = "auto"
+    """The id that begins one, for `mask_documents`. `auto` is the tokenizer's start token, and null is none."""
 
     @field_validator("train")
     @classmethod

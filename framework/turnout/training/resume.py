@@ -8,11 +8,18 @@ from typing import Any
 from turnout.base.errors import UserError
 from turnout.checkpoints.format import Checkpoint, State
 from turnout.checkpoints.pretrained import Pretrained
+from turnout.data.held_out import check_unchanged, with_data_settings
 from turnout.recipe.recipe import RECORD, Recipe
 from turnout.training.plan import Plan
 
 _NEW_RUN = "To start a new run with these settings, give it its own folder: run_dir=..."
+_READ_OTHERWISE = (
+    "If the files are unchanged, the version that began this run misread them: it took tables, indexes, headers and "
+    "side files for data. To go on from its weights, name this run as model.init_from in a new one."
+)
 _ABSENT = "(none)"
+PINNED_BY_CONTENT = ("data.start_token", "data.start_of_document")
+"""Where these matter they are part of the data's fingerprint."""
 
 
 def identity(plan: Plan) -> dict[str, Any]:
@@ -33,7 +40,18 @@ def identity(plan: Plan) -> dict[str, Any]:
 
 def continuing(recipe: Recipe, saved: Checkpoint | None) -> Recipe:
     """The recipe, with the settings that it leaves at `auto` and that a saved run has decided for good."""
-    return recipe
+    if saved is None:
+        return recipe
+    if recipe.settings.data.start_token == "auto" and saved.tokenizer is not None:
+        recipe = with_data_settings(recipe, start_token=bool(saved.tokenizer.start))
+    return with_saved_masks(recipe, saved.state)
+
+
+def with_saved_masks(recipe: Recipe, state: State) -> Recipe:
+    """Masks follow the start token as they did in a saved run. In one of format 1 they followed none."""
+    if recipe.settings.data.start_of_document != "auto":
+        return recipe
+    return with_data_settings(recipe, start_of_document=state.recipe["data"].get("start_of_document"))
 
 
 def own_origin(recipe: Recipe, saved: Checkpoint | None) -> Pretrained | None:
@@ -52,13 +70,30 @@ def check_same_run(plan: Plan, state: State) -> None:
             different[key] = "its content differs" + (", or the part held out" if key == "data.train" else "")
         lines = [f"  {key}: {change}" for key, change in different.items()]
         heading = f"{plan.recipe.settings.run_dir} holds a run at step {state.step}, and this would be another run:"
+        if "data.train" in different and "val" not in state.data:
+            lines.append(_READ_OTHERWISE)
         raise UserError("\n".join([heading, *lines, _NEW_RUN]))
+    if stream := plan.data.findings.changed(state.data, "data.train"):
+        raise plan.recipe.error(
+            "data.train", f"the content of {stream.name} differs from what the run trained on. Restore it. {_NEW_RUN}"
+        )
+    # Other validation data may be named on purpose, but the same name must not stand for other tokens.
+    if plan.recipe.settings.data.val and plan.recipe.to_dict()["data"]["val"] == state.recipe["data"]["val"]:
+        check_unchanged(plan.data, state.data)
 
 
 def changes(plan: Plan, state: State) -> dict[str, str]:
     """Each key that this launch sets otherwise than the one that saved, as `old -> new`."""
-    different = _differences(flatten(state.recipe), flatten(plan.to_dict()))
-    return {key: change for key, change in different.items() if key != "run_dir" and not key.startswith(RECORD)}
+    old = flatten(state.recipe)
+    different = _differences(old, flatten(plan.to_dict()))
+    # A key that the saving version did not have is no change, unless it came with another component.
+    return {
+        key: change
+        for key, change in different.items()
+        if key != "run_dir"
+        and not key.startswith((RECORD, *PINNED_BY_CONTENT))
+        and (key in old or f"{key.partition('.')[0]}.name" in different)
+    }
 
 
 def check_nothing_is_asked_of_finished(plan: Plan, state: State) -> None:

@@ -1,54 +1,60 @@
-"""Flat files of token ids: nanoGPT's, which have no header, and llm.c's, which have one."""
+"""Flat files of token ids: with a header, with an index beside them, or bare."""
 
 import struct
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 
-from turnout.api import Auto, TokenFile, Tokenizer, TokenStream, UserError
+from turnout.api import Claim, TokenFile, Tokenizer, TokenStream, UserError
+from turnout_plugins.sources import megatron
+from turnout_plugins.sources.datatrove import open_datatrove
+from turnout_plugins.sources.headerless import open_headerless
 from turnout_plugins.sources.shards import Shards
 
-_HEADER_BYTES = 1024
+_LLMC_HEADER_BYTES = 1024
 """llm.c's header is 256 little-endian int32: a magic number, a version, the count of tokens, and zeros."""
-_HEADED = {20240520: (1, "uint16"), 20240801: (7, "uint32")}
+_LLMC = {20240520: (1, "<u2"), 20240801: (7, "<u4")}
 """The version and dtype that go with each magic number: GPT-2's, and Llama 3's."""
-_OTHER_FORMATS = {b"\x93NUMPY": "a .npy file", b"PK\x03\x04": "a zip archive, such as torch.save writes"}
+_LIT_HEADER = struct.Struct("<7sQBQ")
+"""lit-gpt's: a magic, a version, the dtype's code as Megatron has it, and the count of tokens."""
 
 
 class Bin(Shards):
-    """Little-endian ids, memory-mapped."""
+    """Little-endian ids, memory-mapped. Without a header, an index or a `dtype`, they are uint16."""
 
-    suffix = ".bin"
+    suffixes = (".bin", ".ds")
 
-    dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] | Auto = "auto"
-    """Of the ids. `auto` is what the header says, and uint16 where there is none."""
+    @classmethod
+    def claim(cls, files: Sequence[Path]) -> Claim:
+        return super().claim(files) or Claim.IF_ASKED
 
     def open_file(self, path: Path, tokenizer: Tokenizer | None) -> TokenStream:
-        with path.open("rb") as file:
-            head = file.read(2**16)
-        magic, version, count = struct.unpack_from("<iiI", head.ljust(12, b"\0"))
-        if magic not in _HEADED:
-            dtype = _unmarked_dtype(path, head, tokenizer) if self.dtype == "auto" else self.dtype
-            return TokenFile(path, np.dtype(dtype).newbyteorder("<"))
-        known_version, dtype = _HEADED[magic]
+        if (described := self._indexed(path) or _headed(path)) is None:
+            return open_headerless(path, self.dtype, tokenizer)
+        self.agree(path, described.dtype)
+        return described
+
+    def _indexed(self, path: Path) -> TokenFile | None:
+        index = path.with_suffix(".idx")
+        # Another tool's index leaves the width unknown, unless the user gives it.
+        if index != path and index.is_file() and (self.dtype == "auto" or megatron.has_magic(index)):
+            return megatron.open_megatron(path, index)
+        return open_datatrove(path) if path.suffix == ".ds" else None
+
+
+def _headed(path: Path) -> TokenFile | None:
+    with path.open("rb") as file:
+        head = file.read(_LIT_HEADER.size).ljust(_LIT_HEADER.size, b"\0")
+    magic, version, count = struct.unpack_from("<iiI", head)
+    if magic in _LLMC:
+        known_version, dtype = _LLMC[magic]
         if version != known_version:
             raise UserError(f"{path} has an llm.c header of version {version}, and only {known_version} is known.")
-        if self.dtype not in ("auto", dtype):
-            raise UserError(f"The header of {path} says {dtype}, not {self.dtype}. Leave dtype at auto.")
-        return TokenFile(path, np.dtype(dtype).newbyteorder("<"), _HEADER_BYTES, count)
-
-
-def _unmarked_dtype(path: Path, head: bytes, tokenizer: Tokenizer | None) -> str:
-    """uint16, unless there is a sign that reading it so would cut wider ids in two."""
-    for magic, description in _OTHER_FORMATS.items():
-        if head.startswith(magic):
-            raise UserError(f"{path} is {description}, not bare token ids. Save the ids with numpy.save, as .npy.")
-    low, high = np.frombuffer(head, "<u2", len(head) // 4 * 2).reshape(-1, 2).T
-    if tokenizer is not None and tokenizer.vocab_size > 2**16:
-        doubt = f"the {tokenizer.vocab_size:,} ids of '{tokenizer.name}' do not fit in uint16"
-    elif np.count_nonzero(low) > max(len(low) // 4, 7) and high.max() < 16 and low.max() > 16 * high.max():
-        doubt = "read as uint16, every second id is zero or nearly so"
-    else:
-        return "uint16"
-    raise UserError(f"{path} has no header, and {doubt}. Give its dtype, as in {{path: ..., dtype: uint32}}.")
+        return TokenFile(path, dtype, _LLMC_HEADER_BYTES, count)
+    magic, version, code, count = _LIT_HEADER.unpack(head)
+    if magic != b"LITPKDS":
+        return None
+    if version != 1 or code not in megatron.DTYPES:
+        raise UserError(f"{path} is a lit-gpt chunk that is not of version 1, or not of integers. Write it again.")
+    return TokenFile(path, np.dtype(megatron.DTYPES[code]), _LIT_HEADER.size, count)

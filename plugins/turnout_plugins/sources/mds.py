@@ -1,146 +1,159 @@
-"""MosaicML's MDS folders: an index.json, and the shards that it lists."""
+"""MosaicML's MDS folders, with a column of token ids or of text."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from pathlib import Path
-from typing import IO, Annotated, Literal
+from typing import IO, Literal
 
 import numpy as np
-from pydantic import BaseModel, Field, ValidationError
 
 from turnout.api import (
+    Choose,
     Claim,
     Concatenation,
-    DataSource,
-    RecipePath,
+    FileSource,
+    RawData,
+    RowDocuments,
+    Rows,
     Tokenizer,
     TokenStream,
     UserError,
+    cached_documents,
     cached_file,
-    decompressed,
+    content_hash,
     list_files,
     progress,
-    reading,
-    refuse_mixed_splits,
+    release_pages,
 )
-from turnout_plugins.sources.mds_shard import Column, PlainShard, find_rows
+from turnout_plugins.sources.mds_index import INDEX, Shard, read_shards
+from turnout_plugins.sources.mds_shard import Column, PlainShard, find_cells
 from turnout_plugins.sources.npy import open_npy
 
-_INDEX = "index.json"
 _UNPACKING_THREADS = min(os.cpu_count() or 1, 8)
-_Size = Annotated[int, Field(ge=0, lt=2**32)]
+_USUAL_COLUMNS = ("tokens", "input_ids", "token_ids", "text")
+_BATCH_ROWS = 256
 
 
-class _File(BaseModel):
-    basename: Annotated[str, Field(pattern=r"^[^\x00]+$", max_length=1024)]
-    bytes: _Size
+class Mds(FileSource):
+    """A column of tokens, with its rows end to end, or a column of text, with a document in each row."""
 
-
-class _Shard(BaseModel):
-    format: Literal["mds"]
-    version: Literal[2]
-    column_names: list[str]
-    column_encodings: list[str]
-    column_sizes: list[_Size | None]
-    compression: str | None
-    samples: _Size
-    raw_data: _File
-    zip_data: _File | None
-
-
-class _Index(BaseModel):
-    version: Literal[2]
-    shards: list[_Shard]
-
-
-class Mds(DataSource):
-    """The rows of a column of tokens, end to end. A zstd shard's tokens are unpacked into the cache once."""
-
-    path: RecipePath
-    """The folder, or a folder or glob of such folders."""
-    column: str = "tokens"
-    """An integer `ndarray` column, or a `bytes` one."""
+    column: str | None = None
+    """An integer `ndarray` column, a `bytes` one or a `str` one. By default `tokens`, `input_ids` or `text`."""
+    field: str | None = None
+    """Another name for `column`, as the other tabular formats have it."""
     dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] = "int64"
     """Of the ids in a `bytes` column, which does not say."""
 
     @classmethod
     def claim(cls, files: Sequence[Path]) -> Claim:
         shards = any(".mds" in file.suffixes for file in files)
-        return Claim.BY_INDEX if shards or all(file.name == _INDEX for file in files) else Claim.NO
+        return Claim.BY_INDEX if shards or all(file.name == INDEX for file in files) else Claim.NO
+
+    def documents(self) -> RawData | None:
+        if not any(texts := [self._holds_text(shard) for shard in self._shards]):
+            return None
+        if not all(texts):
+            raise UserError(f"Some shards of {self.path} hold text and others token ids. List them as two sources.")
+        inputs = [_TextShard(shard, self._name(shard), self._column(shard)) for shard in self._shards]
+        return RawData(inputs, self._notes())
 
     def open(self, tokenizer: Tokenizer | None) -> TokenStream:
-        found = {file for file in list_files(self.path) if file.name == _INDEX}
-        # An index that was merged from those in its subfolders lists their shards too.
-        indexes = sorted(file for file in found if not any(up / _INDEX in found for up in file.parents[1:]))
-        if not indexes:
-            raise UserError(f"{self.path} has no {_INDEX}. Name the folder that holds it and its shards.")
-        refuse_mixed_splits(self.path, indexes)
-        shards = [(index, shard) for index in indexes for shard in _read_index(index).shards if shard.samples]
+        if (raw := self.documents()) is not None:
+            return cached_documents(str(self.path), raw, tokenizer)
         parts, done = [], 0
         with (
-            progress("Opening shards", sum(shard.raw_data.bytes for _, shard in shards)) as report,
+            progress("Opening shards", sum(shard.entry.raw_data.bytes for shard in self._shards)) as report,
             ThreadPoolExecutor(_UNPACKING_THREADS) as pool,
         ):
-            for (_, shard), part in zip(shards, pool.map(lambda pair: self._open_shard(*pair), shards), strict=True):
+            for shard, part in zip(self._shards, pool.map(self._open_shard, self._shards), strict=True):
                 parts.append(part)
-                report(done := done + shard.raw_data.bytes)
-        return Concatenation(str(self.path), parts)
-
-    def _open_shard(self, index: Path, shard: _Shard) -> TokenStream:
-        column, raw = self._find_column(index, shard), _beside(index, shard.raw_data)
-        with reading(raw):
-            # Streaming replaces a compressed shard with the plain one when it reads it.
-            if shard.zip_data is None or raw.exists():
-                return PlainShard(raw, shard.samples, column)
-        if not (shard.compression or "").startswith("zstd"):
-            raise UserError(f"{index}: the shards are compressed with {shard.compression}. Only zstd can be read.")
-        packed = _beside(index, shard.zip_data)
-        purpose = f"{column} {shard.samples} {shard.raw_data.bytes}"
-        stream = open_npy(cached_file(packed, purpose, lambda out: _unpack(packed, shard, column, out)))
-        stream.name = str(packed)
+                report(done := done + shard.entry.raw_data.bytes)
+        stream = Concatenation(str(self.path), parts)
+        stream.notes = self._notes()
         return stream
 
-    def _find_column(self, index: Path, shard: _Shard) -> Column:
-        if not len(shard.column_names) == len(shard.column_encodings) == len(shard.column_sizes):
-            raise UserError(f"{index} is damaged: its lists of columns differ in length. Copy or write it again.")
-        if self.column not in shard.column_names:
+    def _notes(self) -> list[str]:
+        return self.left_out([f for f in list_files(self.path) if f.name != INDEX and ".mds" not in f.suffixes])
+
+    @cached_property
+    def _shards(self) -> list[Shard]:
+        found = {file for file in list_files(self.path) if file.name == INDEX}
+        # An index that was merged from those in its subfolders lists their shards too.
+        indexes = sorted(file for file in found if not any(up / INDEX in found for up in file.parents[1:]))
+        if not indexes:
+            raise UserError(f"{self.path} has no {INDEX}. Name the folder that holds it and its shards.")
+        shards = {shard.path: shard for index in indexes for shard in read_shards(index)}
+        return [shards[path] for path in self.of_split(list(shards))]
+
+    def _open_shard(self, shard: Shard) -> TokenStream:
+        column = self._column(shard)
+        if not shard.compressed:
+            return PlainShard(shard.path, shard.entry.samples, column)
+        purpose = f"{column} {shard.entry.samples} {shard.entry.raw_data.bytes}"
+        stream = open_npy(cached_file(shard.path, purpose, lambda out: _unpack(shard, column, out)))
+        stream.name, stream.files = str(shard.path), [shard.path]
+        return stream
+
+    def _name(self, shard: Shard) -> str:
+        if self.column and self.field:
+            raise UserError("`field` is another name for `column`. Give one of them.")
+        names = shard.entry.column_names
+        name = self.column or self.field or next((name for name in _USUAL_COLUMNS if name in names), "tokens")
+        if name not in names:
             raise UserError(
-                f"{index} has no column '{self.column}', only {', '.join(shard.column_names) or 'none'}. "
-                "Name a column of token ids with {path: ..., column: ...}. Text must be tokenized first."
+                f"{shard.index} has no column '{name}', only {', '.join(names) or 'none'}. "
+                "Name a column of token ids or of text with {path: ..., column: ...}, or with --field."
             )
-        place = shard.column_names.index(self.column)
-        encoding = shard.column_encodings[place]
-        if (column := Column.of(place, shard.column_sizes, encoding, self.dtype)) is None:
+        return name
+
+    def _encoding(self, shard: Shard) -> str:
+        name = self._name(shard)
+        encoding = shard.entry.column_encodings[shard.entry.column_names.index(name)]
+        typed = "dtype" in self.model_fields_set
+        if typed and encoding != "bytes" and encoding.split(":")[1:2] != [self.dtype]:
+            raise UserError(f"`dtype` does not apply to the column '{name}' of {shard.index}, which is {encoding}.")
+        return "str" if (name, encoding, typed) == ("text", "bytes", False) else encoding
+
+    def _holds_text(self, shard: Shard) -> bool:
+        return self._encoding(shard) == "str"
+
+    def _column(self, shard: Shard) -> Column:
+        name, encoding, entry = self._name(shard), self._encoding(shard), shard.entry
+        if (column := Column.of(entry.column_names.index(name), entry.column_sizes, encoding, self.dtype)) is None:
             raise UserError(
-                f"{index}: the column '{self.column}' has the encoding '{encoding}'. Only integer ndarray columns "
-                "and bytes columns are read, and nothing is ever unpickled. Write it again as ndarray:int32."
+                f"{shard.index}: the column '{name}' has the encoding '{encoding}'. Only str, bytes and integer "
+                "ndarray columns are read, and nothing is ever unpickled. Write it again as ndarray:int32."
             )
         return column
 
 
-def _read_index(path: Path) -> _Index:
-    with reading(path):
-        text = path.read_bytes()
-    try:
-        return _Index.model_validate_json(text)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        reason = f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}".removeprefix(": ")
-        raise UserError(f"{path} is not the index of an MDS folder ({reason}). Copy or write it again.") from error
+class _TextShard(RowDocuments):
+    options = ("column", "field")
+    tokenized = False
+
+    def __init__(self, shard: Shard, name: str, column: Column) -> None:
+        self.path, self._shard, self._name, self._column = shard.path, shard, name, column
+
+    def identity(self) -> object:
+        return content_hash(self.path), self._column, self._shard.entry.samples
+
+    def rows(self, choose: Choose, report: Callable[[int], None]) -> Generator[Rows, None, None]:
+        data, count = self._shard.content(), self._shard.entry.samples
+        cells = find_cells(str(self.path), data, count, self._column)
+        starts, stops, view = cells.offsets, cells.offsets + np.diff(cells.bounds), data.data
+        for first in range(0, count, _BATCH_ROWS):
+            some = slice(first, first + _BATCH_ROWS)
+            spans = zip(starts[some].tolist(), stops[some].tolist(), strict=True)
+            column = [bytes(view[start:stop]) for start, stop in spans]
+            yield Rows(self.path, range(1, count + 1)[some], {self._name: column}, lines=False)
+        release_pages()
 
 
-def _beside(index: Path, file: _File) -> Path:
-    name = Path(file.basename)
-    if name.is_absolute() or ".." in name.parts:
-        raise UserError(f"{index} names the shard {name}, which is outside its folder. Write the index again.")
-    return index.parent / name
-
-
-def _unpack(path: Path, shard: _Shard, column: Column, out: IO[bytes]) -> None:
+def _unpack(shard: Shard, column: Column, out: IO[bytes]) -> None:
     """Write a compressed shard's tokens as a .npy file, in the narrowest dtype that holds them."""
-    with reading(path), path.open("rb") as file, decompressed(path, file) as content:
-        data = np.frombuffer(content.read(shard.raw_data.bytes + 1), np.uint8)
-    rows = find_rows(str(path), data, shard.samples, column)
-    ids = rows.read(data, 0, int(rows.bounds[-1])) if rows.bounds[-1] else data[:0]
+    data = shard.content()
+    cells = find_cells(str(shard.path), data, shard.entry.samples, column)
+    ids = cells.read(data, 0, int(cells.bounds[-1])) if cells.bounds[-1] else data[:0]
     np.save(out, ids if ids.min(initial=0) < 0 else ids.astype(np.min_scalar_type(ids.max(initial=0))))

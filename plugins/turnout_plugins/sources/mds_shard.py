@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from turnout.api import Ids, MappedFile, TokenStream, UserError
+from turnout.api import Ids, MappedFile, TokenStream, UserError, cached_file
 
 Bytes = NDArray[np.uint8]
 Sizes = NDArray[np.int64]
@@ -40,16 +40,23 @@ class Column:
 
     @classmethod
     def of(cls, index: int, sizes: Sequence[int | None], encoding: str, bytes_dtype: str) -> "Column | None":
-        """None for an encoding that does not hold integers."""
+        """None for an encoding that holds neither integers nor text, which is read as its bytes."""
+        if encoding == "str":
+            return cls(index, tuple(sizes), "uint8", shaped=False)
         if (match := _ENCODING.fullmatch(encoding)) is None:
             return None
         if encoding == "bytes":
             return cls(index, tuple(sizes), bytes_dtype, shaped=False)
         return cls(index, tuple(sizes), match["dtype"], shaped=match["shape"] is None)
 
+    @property
+    def scattered(self) -> bool:
+        """Whether finding the cells takes a look into every row, and so at every page of the shard."""
+        return self.dtype is None or sum(not size for size in self.sizes) > 1
+
 
 @dataclass(frozen=True)
-class Rows:
+class Cells:
     """Where each row's tokens are in a shard."""
 
     offsets: Sizes
@@ -74,29 +81,41 @@ class PlainShard(TokenStream):
 
     def __init__(self, path: Path, rows: int, column: Column) -> None:
         self.name, self.file, self.rows, self.column = str(path), MappedFile(path), rows, column
-        self.length = int(_rows_of(self).bounds[-1])
+        self.files = [path]
+        self.length = int(_cells_of(self).bounds[-1])
 
     def read(self, start: int, stop: int) -> Ids:
-        return _rows_of(self).read(self.file.bytes, start, stop)
+        return _cells_of(self).read(self.file.bytes, start, stop)
 
 
 @lru_cache(maxsize=1024)
-def _rows_of(shard: PlainShard) -> Rows:
-    return find_rows(shard.name, shard.file.bytes, shard.rows, shard.column)
+def _cells_of(shard: PlainShard) -> Cells:
+    def find() -> Cells:
+        return find_cells(shard.name, shard.file.bytes, shard.rows, shard.column)
+
+    def write(out: IO[bytes]) -> None:
+        cells = find()
+        np.savez(out, offsets=cells.offsets, bounds=cells.bounds, example=np.empty(0, cells.dtype))
+
+    if not shard.column.scattered:
+        return find()
+    # One process reads through the shard, once, and all others take its findings from the cache.
+    with np.load(cached_file(shard.file.path, f"cells {shard.column} {shard.rows}", write)) as found:
+        return Cells(found["offsets"], found["bounds"], found["example"].dtype)
 
 
 def damaged(name: object, reason: object) -> UserError:
     return UserError(f"The MDS shard {name} is cut short or damaged: {reason}. Copy or write it again.")
 
 
-def find_rows(name: str, data: Bytes, count: int, column: Column) -> Rows:
+def find_cells(name: str, data: Bytes, count: int, column: Column) -> Cells:
     """Locate the tokens of a shard that should have `count` rows. Usually this reads little but the offsets."""
     if len(data) < 4 * (count + 2) or data[:4].view("<u4")[0] != count:
         raise damaged(name, f"it does not have the {count:,} rows that index.json lists")
     edges = data[4 : 4 * (count + 2)].view("<u4").astype(np.int64)
     if edges[0] < 4 * (count + 2) or edges[-1] != len(data):
         raise damaged(name, "its offsets do not fit its size")
-    offsets, sizes = _cells(name, data, edges, column)
+    offsets, sizes = _locate(name, data, edges, column)
     dtype = column.dtype
     if dtype is None:
         codes = np.unique(data[offsets]) if sizes.all() else data[:0]
@@ -112,10 +131,10 @@ def find_rows(name: str, data: Bytes, count: int, column: Column) -> Rows:
         offsets, sizes = offsets + headers, sizes - headers
     if (sizes % stored.itemsize).any():
         raise UserError(f"The rows of {name} are not whole numbers of {stored.name} ids. Set `dtype` beside its path.")
-    return Rows(offsets, np.concatenate([[0], np.cumsum(sizes // stored.itemsize)]), stored)
+    return Cells(offsets, np.concatenate([[0], np.cumsum(sizes // stored.itemsize)]), stored)
 
 
-def _cells(name: str, data: Bytes, edges: Sizes, column: Column) -> tuple[Sizes, Sizes]:
+def _locate(name: str, data: Bytes, edges: Sizes, column: Column) -> tuple[Sizes, Sizes]:
     """The offset and size of each row's cell in the column."""
     varying = [index for index, size in enumerate(column.sizes) if not size]
     starts = edges[:-1] + 4 * len(varying)

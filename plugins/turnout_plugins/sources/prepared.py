@@ -12,6 +12,7 @@ from turnout.api import (
     Tokenizer,
     TokenStream,
     UserError,
+    is_side_file,
     list_files,
     open_prepared,
 )
@@ -31,7 +32,7 @@ class Prepared(DataSource):
         return self.open(None).tokenizer
 
     def open(self, tokenizer: Tokenizer | None) -> TokenStream:
-        files = list_files(self.path)
+        files = [file for file in list_files(self.path) if not is_side_file(file)]
         folders = _folders(files)
         if not folders:
             raise UserError(f"{self.path} has no {MANIFEST}. Make it with `turnout prepare`.")

@@ -5,9 +5,9 @@ import signal
 
 import pytest
 
-from tests.support.commands import losses, read_metrics, turnout, write_recipe
+from tests.support.commands import losses, read_metrics, turnout, write_corpus, write_recipe
 from tests.support.processes import started, steps_logged, wait_until
-from turnout import UserError, compare, train
+from turnout import UserError, compare, compare_runs, train
 
 PLUGIN = """
 import os, time
@@ -84,3 +84,21 @@ def test_a_mistake_is_refused_before_anything_trains(recipe, options, message):
     with pytest.raises(UserError, match=message):
         compare(recipe, out=recipe.parent / "out", **options)
     assert not (recipe.parent / "out").exists()
+
+
+def test_runs_that_name_the_same_paths_are_told_apart_by_their_content(tmp_path):
+    recipe = write_recipe(tmp_path, data={"val": "held.txt"}, train={"steps": 2})
+    for name, (trained, held) in {"a": (0, 1), "same": (0, 1), "text": (2, 1), "held": (0, 2)}.items():
+        write_corpus(tmp_path / "corpus.txt", seed=trained)
+        write_corpus(tmp_path / "held.txt", 50, seed=held)
+        if name == "same":
+            train(recipe, f"run_dir={tmp_path / name}", "train.stop_at=1", quiet=True)
+        train(recipe, f"run_dir={tmp_path / name}", quiet=True)
+    runs = [tmp_path / name for name in ("a", "same", "text", "held")]
+    notes = compare_runs(*runs, out=tmp_path / "out", quiet=True).notes
+    assert [note.partition(",")[0] for note in notes if "data" in note] == [
+        "text and a had different training data",
+        "held and a had different validation data",
+    ]
+    with pytest.raises(UserError, match="is a URL"):
+        compare_runs(*runs, out="s3://bucket/report")

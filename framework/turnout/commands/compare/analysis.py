@@ -9,14 +9,16 @@ import numpy as np
 from turnout.commands.compare.comparison import Comparison, Curves, Figures, Noise, Points, Result
 from turnout.commands.compare.peak import peak_rate
 from turnout.commands.compare.runs import Run, Series
+from turnout.data.record import records_differ
 from turnout.recipe.recipe import RECORD
-from turnout.training.resume import flatten
+from turnout.training.resume import PINNED_BY_CONTENT, flatten
 from turnout.training.step import finite
 
 _STRETCHES = 10
 """Neighbouring steps share the machine's moods, so the spread of speed is taken between stretches of a run."""
 _MOST_POINTS = 400
 _DEVIATIONS = 2
+_MASKS = ("mask_documents", "end_of_document")
 _DECIDE_THE_BATCHES = (
     "seed",
     "data.",
@@ -133,7 +135,9 @@ def _differences(finished: dict[str, Sequence[Run]]) -> dict[str, dict[str, str]
     }
     keys = dict.fromkeys(key for own in settings.values() for key in own)
     rows = {key: {name: own.get(key, "") for name, own in settings.items()} for key in keys}
-    return {key: row for key, row in rows.items() if len(set(row.values())) > 1}
+    # A resume records what `auto` stood for. Where that differs between runs, so does their data.
+    undecided = dict.fromkeys(PINNED_BY_CONTENT, ("auto", ""))
+    return {key: row for key, row in rows.items() if len(set(row.values()).difference(undecided.get(key, ()))) > 1}
 
 
 def _description(base: Sequence[Run]) -> str:
@@ -146,9 +150,22 @@ def _description(base: Sequence[Run]) -> str:
     )
 
 
+def _data_notes(runs: dict[str, Run]) -> Iterator[str]:
+    """The same path may have held other content for each run."""
+    (baseline, base), *others = runs.items()
+    for name, run in others:
+        # The training data's fingerprint covers its masks too, which are named as settings.
+        alike = all(run.recipe["data"].get(key) == base.recipe["data"].get(key) for key in _MASKS)
+        if alike and records_differ(run.data, base.data, "train"):
+            yield f"{name} and {baseline} had different training data, so their training losses do not compare."
+        if records_differ(run.data, base.data, "val"):
+            yield f"{name} and {baseline} had different validation data, so their validation losses do not compare."
+
+
 def _notes(finished: dict[str, Sequence[Run]], differences: dict[str, dict[str, str]]) -> Iterator[str]:
     if keys := [key for key in differences if key.startswith(_DECIDE_THE_BATCHES)]:
         yield f"The variants differ in {', '.join(keys)}, so a gap may come from other batches or validation data."
+    yield from _data_notes({name: runs[0] for name, runs in finished.items()})
     if len({len(runs[0].loss) for runs in finished.values()}) > 1:
         yield "The variants end at different steps, so their final losses are not alike. Gaps cover the shared steps."
     if "hardware.name" in differences:

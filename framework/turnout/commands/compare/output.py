@@ -10,7 +10,7 @@ import filelock
 import jinja2
 
 from turnout.base.errors import RunError, UserError
-from turnout.base.storage import replace_text
+from turnout.base.storage import replace_text, replacing
 from turnout.base.terminal import printable
 from turnout.base.units import size
 from turnout.commands.compare import charts, table
@@ -53,7 +53,8 @@ def write_report(comparison: Comparison, out: Path) -> None:
         replace_text(out / "report.json", comparison.to_json())
         replace_text(out / "report.md", table.markdown(comparison))
         replace_text(out / "report.html", page(comparison))
-        (out / "report.png").write_bytes(charts.png(comparison))
+        with replacing(out / "report.png") as draft:
+            draft.write_bytes(charts.png(comparison))
     except OSError as error:
         raise RunError(f"Could not write the report in {out}: {error}. The runs are kept.") from error
 

@@ -1,5 +1,7 @@
 """A run folder, read as the series and figures that a comparison needs."""
 
+import json
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Self
@@ -9,6 +11,7 @@ import yaml
 from numpy.typing import NDArray
 
 from turnout.base.errors import UserError
+from turnout.checkpoints.format import STATE, list_checkpoints
 from turnout.contracts.shape import ModelShape
 from turnout.launch.folder import RunFolder
 from turnout.launch.reporter import Speed, Summary
@@ -33,6 +36,8 @@ class Run:
     val_loss: Series
     seconds: Series
     skipped: int
+    data: dict[str, Any]
+    """What its newest checkpoint records about the content of its data. It is empty if there is none."""
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -42,7 +47,17 @@ class Run:
             shape = ModelShape(**{field.name: recipe["model"][field.name] for field in fields(ModelShape)})
             speed = Summary.from_json(folder.summary.read_bytes()).speed if folder.summary.exists() else None
             loss, val_loss, seconds = (_series(lines, key) for key in ("loss", "val_loss", "step_seconds"))
-            run = cls(path, recipe, shape, speed, loss, val_loss, seconds, sum(line["skipped"] for line in lines))
+            run = cls(
+                path,
+                recipe,
+                shape,
+                speed,
+                loss,
+                val_loss,
+                seconds,
+                sum(line["skipped"] for line in lines),
+                _data(folder),
+            )
             whole = run.ranks and run.step_tokens and [line["step"] for line in lines] == [*range(1, len(lines) + 1)]
         except (OSError, ValueError, LookupError, TypeError, yaml.YAMLError) as error:
             reason = "it has no recipe.yaml" if not folder.recipe.exists() else repr(error)[:80]
@@ -76,6 +91,14 @@ class Run:
         """What the first steps took beyond the usual time. Compiling falls here."""
         first = self.seconds[: -len(self.steady_seconds)]
         return max(0.0, float((first - np.median(self.steady_seconds)).sum()))
+
+
+def _data(folder: RunFolder) -> dict[str, Any]:
+    for checkpoint in reversed(list_checkpoints(folder.checkpoints)):
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            state = json.loads((checkpoint / STATE).read_bytes())
+            return {"train": state["identity"]["data.train"], **state.get("data", {})}
+    return {}
 
 
 def _series(lines: list[dict[str, Any]], key: str) -> Series:

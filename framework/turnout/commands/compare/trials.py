@@ -14,7 +14,6 @@ from turnout.base.errors import UserError
 from turnout.base.hardware import World, find_device
 from turnout.base.locations import shipped
 from turnout.commands.compare.variants import Variant
-from turnout.data.span import survey
 from turnout.recipe.recipe import SINGLE_KINDS, Recipe
 from turnout.training.plan import Plan, make_plan
 from turnout.training.resume import identity
@@ -71,7 +70,7 @@ def _conditions(plan: Plan) -> dict[str, Any]:
     return {
         "recipe": plan.to_dict() | {"run_dir": None},
         "identity": identity(plan),
-        "validation": [survey(span.stream, span.bound, complete=False).digest for span in plan.data.validation],
+        "validation": plan.data.validation_fingerprint,
         "code": [*map(_package_digest, sorted(packages - {"pydantic", "abc", "typing"})), _code_digest(files)],
         "kernels": _code_digest([shipped("csrc")]),
     }
