@@ -10,8 +10,8 @@ from pathlib import Path
 import turnout
 from tests.support.commands import write_recipe
 from turnout.base.hardware import World, find_device
-from turnout.checkpoints.format import list_checkpoints, newest_whole
-from turnout.checkpoints.saver import Saver
+from turnout.checkpoints.finding import newest_of_run
+from turnout.checkpoints.saver import Saver, Snapshot
 from turnout.launch.folder import RunFolder
 from turnout.recipe.recipe import load_recipe
 from turnout.training.assembly import assemble
@@ -40,13 +40,15 @@ def longest_pause(saver):
 def measure(folder, model):
     recipe = write_recipe(folder, model=model, train={"steps": 1, "global_batch": 1})
     run = RunFolder((summary := turnout.train(recipe, quiet=True)).run_dir)
-    (saved, _), verify = timed(newest_whole, list_checkpoints(run.checkpoints))
+    (saved, _), verify = timed(newest_of_run, run.path)
     job, load = timed(assemble, make_plan(load_recipe(recipe), World(), find_device("cpu")), saved)
-    boxes = [*job.model.weights, *job.optimizer.state_boxes()]
-    with Saver(run, 0, 1, None) as saver:
-        _, copy = timed(saver.save, saved.state.model_copy(update={"step": 2}), boxes, last=False)
+    shards = [*job.model.weights, *job.optimizer.state_boxes()]
+    state = saved.state.model_copy(update={"step": 2})
+    with Saver(run, 0, None, {}) as saver:
+        _, copy = timed(saver.save, 2, lambda: Snapshot.take(state, shards, copy=True))
         pause, write = timed(longest_pause, saver)
-    size = sum(box.values.nbytes for box in boxes) / 2**20
+        saver.wait()
+    size = sum(shard.values.nbytes for shard in shards) / 2**20
     times = " | ".join(f"{1000 * seconds:,.0f} ms" for seconds in (copy, pause, write, verify + load))
     print(f"| {summary.parameters / 1e6:.1f}M | {size:,.0f} MiB | {times} |", flush=True)
 

@@ -4,7 +4,7 @@ import signal
 import psutil
 import pytest
 
-from benchmarks.stress import survive_kills
+from benchmarks.stress import survive
 from tests.support.commands import losses, read_metrics, turnout, with_schedule
 from tests.support.processes import is_alive, started, steps_logged, wait_until
 from turnout import train
@@ -112,5 +112,7 @@ def test_resume_on_the_same_mesh_is_bit_exact_in_fp16(recipe):
     assert read_metrics(train(recipe, *settings, nproc=2, quiet=True).run_dir) == whole
 
 
-def test_a_run_survives_kills_at_random_moments(tmp_path):
-    assert sum(survive_kills(tmp_path, kills=3, seed=0).values()) == 3
+@pytest.mark.parametrize("same_mesh", [False, True])
+def test_a_run_keeps_one_curve_through_kills_signals_and_mesh_changes(tmp_path, same_mesh):
+    counts, _ = survive(tmp_path, faults=3, seed=0, same_mesh=same_mesh)
+    assert counts.total() == 3

@@ -54,6 +54,7 @@ class Snapshot:
 class _Written:
     """What one rank has put into a draft."""
 
+    draft: str
     digests: dict[str, str | list[str]]
     regions: dict[str, dict[str, Region]]
 
@@ -114,8 +115,11 @@ class Saver:
         """Start to remove the checkpoints that are no longer needed. It never fails the run."""
 
         def run() -> None:
-            if self._rank == 0 and self._may_write():
-                self.warnings += [text for text in prune(self.store, retention) if text not in self.warnings]
+            try:
+                found = list(prune(self.store, retention)) if self._rank == 0 and self._may_write() else []
+            except Exception as error:
+                found = [f"Warning: could not prune {self.store.checkpoints}: {_describe(error)}. The run goes on."]
+            self.warnings += [text for text in found if text not in self.warnings]
 
         return self._thread.submit(run)
 
@@ -147,7 +151,7 @@ class Saver:
                 (draft / TOKENIZER).mkdir()
                 self._tokenizer.save(draft / TOKENIZER)
                 paths += filter(Path.is_file, (draft / TOKENIZER).rglob("[!.]*"))
-        return _Written(_sealed(draft, paths), {file.name: regions})
+        return _Written(draft.name, _sealed(draft, paths), {file.name: regions})
 
     def _commit(self, draft: Path, name: str, results: Sequence[_Written | str]) -> str | None:
         """On rank 0, once all ranks have written. Returns what went wrong, if anything did."""
@@ -157,6 +161,8 @@ class Saver:
             for result in results:
                 if isinstance(result, str):
                     raise RunError(result)
+                if result.draft != draft.name:
+                    raise RunError("the ranks hold different steps")
                 files |= result.digests
                 regions |= result.regions
             if not self._may_write():

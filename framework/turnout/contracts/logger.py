@@ -32,7 +32,10 @@ class Logger(ABC):
         """Flush, at the end of the launch."""
 
     def end(self, status: int) -> None:
-        """Close, given the launch's exit status: 0, or 1 or 2 if it failed, or 128 plus a signal that stopped it."""
+        """Close, given the launch's exit status: 0, or 1 or 2 if it failed, or 128 plus a signal that stopped it.
+
+        After a failure, this and the last call of `log` may come from another thread, but never two calls at once.
+        """
         self.close()
 
 

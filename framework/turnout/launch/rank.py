@@ -25,6 +25,7 @@ from turnout.recipe.recipe import Recipe
 from turnout.training import resume
 from turnout.training.assembly import Job, assemble
 from turnout.training.header import describe, remarks
+from turnout.training.health import Health
 from turnout.training.ledger import Ledger
 from turnout.training.loop import evaluates, run_steps
 from turnout.training.plan import Plan, make_plan
@@ -46,7 +47,7 @@ def run_rank(recipe: Recipe, reporter: Reporter) -> Summary:
             start = Start.of(plan, folder, saved)
             if saved is not None and start.is_idle:
                 reporter.note(start.why_idle())
-                return _summary(plan, saved.state.parameters, start.line)
+                return _summary(plan, saved.state.parameters, start.line, Health(**saved.state.health), None)
             stack.enter_context(_determinism(plan))
             with _memory_advice(plan):
                 job = assemble(plan, saved)
@@ -69,8 +70,7 @@ def _train(job: Job, start: Start, may_write: Callable[[], bool], reporter: Repo
         run_steps(job, start.steps, ledger, stop.is_set)
         ledger.close(step := ledger.latest["step"], failed=False, idle=True)
         ledger.sum_up()
-        diverged_after = ledger.health.good_step if ledger.health.ends_badly else None
-        summary = _summary(plan, job.parameters, ledger.latest, _speed(plan, journal, setup), diverged_after)
+        summary = _summary(plan, job.parameters, ledger.latest, ledger.health, _speed(plan, journal, setup))
         if rank == 0 and (warning := folder.write_summary(summary)):
             reporter.note(warning)
         complete = summary.finished and ("val_loss" in ledger.latest or not evaluates(plan, step))
@@ -85,14 +85,11 @@ def _train(job: Job, start: Start, may_write: Callable[[], bool], reporter: Repo
 
 
 def _summary(
-    plan: Plan,
-    parameters: dict[str, int],
-    latest: Mapping[str, Any],
-    speed: Speed | None = None,
-    diverged_after: int | None = None,
+    plan: Plan, parameters: dict[str, int], latest: Mapping[str, Any], health: Health, speed: Speed | None
 ) -> Summary:
     settings, size = plan.recipe.settings, sum(parameters.values())
     losses = latest.get("loss"), latest.get("val_loss")
+    diverged_after = health.good_step if health.ends_badly else None
     return Summary(settings.run_dir, latest["step"], settings.train.steps, *losses, size, speed, diverged_after)
 
 

@@ -5,9 +5,12 @@ step, though. So each rank has a thread that hears the alarm and saves them, and
 process ends even if that fails.
 """
 
+import sys
 import threading
 import time
-from collections.abc import Callable
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Self
 
@@ -32,6 +35,10 @@ _SAVING_SLOWS_CLOCKS_BY = 6
 _TRIES = 2
 
 
+class Stalled(RunError):
+    """No step has ended for longer than the recipe allows."""
+
+
 class Watch:
     """A context around the loop. It ends with the first error of any rank, once the last good step is saved."""
 
@@ -41,6 +48,7 @@ class Watch:
         self._plan, self._ledger, self._journal, self._stop = plan, ledger, journal, stop
         self._board = Board(plan.world)
         self._cause: BaseException | None = None
+        self._loop_thread = threading.get_ident()
         self._timer = threading.Thread(target=self._keep_time, name="turnout-timer", daemon=True)
         self._rescuer = threading.Thread(target=self._listen, name="turnout-rescuer", daemon=True)
         self._left, self._answered, self._tried = threading.Event(), threading.Event(), threading.Event()
@@ -50,7 +58,7 @@ class Watch:
         self._timer.start()
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
         self._stop.interrupt(None)
         if error is not None:
             self._sound(error)
@@ -92,7 +100,7 @@ class Watch:
                 self._sound(RunError("The run is saved, and a logger does not close."))
             elif not self.saved and timeout and quiet > timeout:
                 advice = "If a step can take that long, raise train.timeout_seconds."
-                self._sound(RunError(f"The run has stalled: no step has ended for {timeout:g} seconds. {advice}"))
+                self._sound(Stalled(f"The run has stalled: no step has ended for {timeout:g} seconds. {advice}"))
 
     def _listen(self) -> None:
         alarm = None
@@ -111,6 +119,9 @@ class Watch:
         message, status = failure_of(cause)
         try:
             self._board.post_alarm({"rank": self._plan.world.rank, "message": message, "status": status})
+            places = self._board.roll_call(_place(self._loop_thread), ANSWER_SECONDS)
+            if isinstance(cause, Stalled):
+                cause.add_note(_who_is_where(places))
             report = self._on_own_stream(self._save)
         except Exception as error:
             report, problem = None, f"The steps since the last checkpoint are not saved: {str(error).rstrip('.')}."
@@ -148,11 +159,12 @@ class Watch:
 
     def _common_step(self) -> int:
         """Ranks may be a moment apart, or in an update. All get the same answers, and so give up together."""
-        deadline = time.monotonic() + ANSWER_SECONDS
+        position, began = self._ledger.position, time.monotonic()
         while True:
-            # An update that an error has cut short will never end.
-            broken = self._left.is_set() and self._ledger.position.torn
-            answer = self._ledger.position.step, broken or time.monotonic() > deadline
+            waited, left = time.monotonic() - began, self._left.is_set()
+            # A GPU may yet end a step that the loop had queued. An update that an error has cut short never ends.
+            early = left and position.queued and waited < ANSWER_SECONDS / 2
+            answer = None if early else position.step, (left and position.torn) or waited > ANSWER_SECONDS
             steps, given_up = zip(*self._board.roll_call(answer, ANSWER_SECONDS), strict=True)
             if steps[0] is not None and len(set(steps)) == 1:
                 return int(steps[0])
@@ -167,6 +179,23 @@ class Watch:
         torch.cuda.set_device(self._plan.device.torch)
         with torch.cuda.stream(torch.cuda.Stream()):
             return function()
+
+
+def _place(thread: int) -> str:
+    frame = traceback.extract_stack(sys._current_frames()[thread], limit=1)[0]
+    return f"{frame.name} ({frame.filename}:{frame.lineno})"
+
+
+def _who_is_where(places: Sequence[str]) -> str:
+    """The rarest places come first, since most ranks are only waiting for the one that has stalled."""
+    ranks = defaultdict(list)
+    for rank, place in enumerate(places):
+        ranks[place].append(rank)
+    lines = [
+        f"  Rank {first}{f' and {len(others)} more are' if others else ' is'} in {place}"
+        for place, (first, *others) in sorted(ranks.items(), key=lambda item: len(item[1]))
+    ]
+    return "\n".join(lines[:4])
 
 
 def _as_error(rank: int, message: str, status: int) -> BaseException:

@@ -38,6 +38,11 @@ class Position:
         return self._marks[-1][0] is None
 
     @property
+    def queued(self) -> bool:
+        """Whether the device has yet to end a step that it was given."""
+        return (event := self._marks[-1][1]) is not None and not event.query()
+
+    @property
     def step(self) -> int | None:
         """None during an update, and for good after one that failed."""
         return next((step for step, event in reversed(self._marks.copy()) if event is None or event.query()), None)
