@@ -32,7 +32,7 @@ MESHES = [
 ]
 FAULTS = ("kill", "signal", "kill", "signal", "mesh change")
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
-TOLERANCES = {"loss": 1e-4, "val_loss": 1e-4, "grad_norm": 2e-3, "lr": 0}
+TOLERANCES = {"loss": 1e-5, "val_loss": 1e-5, "grad_norm": 1e-4, "lr": 0}
 """Relative. Meshes add in different orders, and nothing else may differ."""
 
 

@@ -1,5 +1,7 @@
 import pytest
 
+from tests.support.commands import read_metrics
+from turnout import train
 from turnout_plugins.schedules import Constant, Cosine, WarmupStableDecay
 
 
@@ -17,3 +19,16 @@ from turnout_plugins.schedules import Constant, Cosine, WarmupStableDecay
 def test_each_steps_share_of_the_peak_rate(schedule, expected):
     steps = len(expected)
     assert [schedule.factor(step, steps) for step in range(1, steps + 1)] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("kind", [Constant, Cosine, WarmupStableDecay])
+@pytest.mark.parametrize(("steps", "peak"), [(1, 1), (50, 5), (1000, 100), (5000, 100)])
+def test_the_default_warm_up_fits_the_run(kind, steps, peak):
+    assert [kind().factor(step, steps) for step in range(1, peak + 1)] == [step / peak for step in range(1, peak + 1)]
+
+
+def test_a_saved_run_keeps_the_warm_up_that_it_had(recipe):
+    """Earlier versions recorded 100, which was their default."""
+    train(recipe, "schedule.warmup_steps=100", "train.stop_at=3")
+    run = train(recipe, "schedule.warmup_steps=auto").run_dir
+    assert [line["lr"] for line in read_metrics(run)] == pytest.approx([3e-5 * step for step in range(1, 9)])

@@ -7,12 +7,14 @@ import pytest
 
 from tests.support.commands import read_metrics
 from turnout import train
+from turnout.checkpoints.format import FORMAT
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
-def test_a_checkpoint_of_format_1_resumes_to_the_result_that_its_own_version_gave(tmp_path):
-    shutil.copytree(FIXTURES / "run-v1", tmp_path, dirs_exist_ok=True)
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_a_checkpoint_of_each_format_resumes_to_the_result_that_its_own_version_gave(tmp_path, version):
+    shutil.copytree(FIXTURES / f"run-v{version}", tmp_path, dirs_exist_ok=True)
     summary = train(tmp_path / "tiny.yaml")
     lines = read_metrics(summary.run_dir)
     assert not list(summary.run_dir.glob("unsaved-*"))

@@ -136,14 +136,14 @@ def test_all_ranks_save_when_one_fails_and_the_others_are_in_a_collective(recipe
 
 
 def test_bad_data_that_one_rank_meets_leaves_the_step_before_it_saved(tmp_path):
-    ids = np.arange(4000, dtype="<u2") % 251
-    ids[(3 * 12 + 1) * 16 + 5] = 60_000
+    ids = np.arange(8000, dtype="<u2") % 251
+    ids[(19 * 12 + 1) * 16 + 5] = 60_000
     ids.tofile(tmp_path / "tokens.bin")
     os.truncate(tmp_path / "tokens.bin", 2**29)  # Sparse, and too large to be scanned at the start.
     recipe = write_recipe(tmp_path, model={"vocab_size": 256}, data={"train": "tokens.bin", "shuffle": False})
-    status, output = run_forked(recipe, "--nproc=2")
+    status, output = run_forked(recipe, "train.steps=30", "--nproc=2")
     assert (status != 0, "tokens.bin" in output, "Traceback" in output) == (True, True, False), output
-    assert (saved_steps(recipe), len(losses(tmp_path / "run"))) == ([3], 3)
+    assert (saved_steps(recipe), len(losses(tmp_path / "run"))) == ([19], 19)
 
 
 @pytest.mark.parametrize("nproc", [1, 2])
@@ -208,7 +208,9 @@ os.dup2(end, 1)
 """
 
 
-@pytest.mark.parametrize("statement", ["os.dup2(os.open(os.devnull, os.O_RDONLY), 1)", "sys.stdout.close()", UNREAD_PIPE])
+@pytest.mark.parametrize(
+    "statement", ["os.dup2(os.open(os.devnull, os.O_RDONLY), 1)", "sys.stdout.close()", UNREAD_PIPE]
+)
 def test_a_run_finishes_without_its_standard_output(recipe, statement):
     status, output = run_forked(recipe, *acting(recipe, statement, "logger", 3))
     assert (status, saved_steps(recipe)) == (0, [8]), output

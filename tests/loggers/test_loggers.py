@@ -5,12 +5,14 @@ import math
 import shutil
 import struct
 import sys
+from unittest.mock import Mock
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.proto.wandb_internal_pb2 import Record
 
-from tests.support.commands import read_metrics, write_recipe
+from tests.support.commands import read_metrics, with_schedule, write_recipe
+from tests.support.processes import steps_logged, wait_until
 from turnout import UserError, check, train
 from turnout.api import RunInfo
 from turnout_plugins.loggers.tensorboard import TensorBoard
@@ -100,3 +102,22 @@ def test_a_missing_library_is_named_with_its_extra_before_anything_is_written(re
         with pytest.raises(UserError, match=rf"pip install .*\[{library}\]"):
             command(recipe, f"logger={library}")
     assert not (recipe.parent / "run").exists()
+
+
+def test_wandb_shows_a_failed_run_as_failed_and_never_holds_a_step_up(recipe, monkeypatch):
+    import wandb
+
+    rows, statuses = [], []
+
+    def log(row):
+        wait_until(lambda: steps_logged(recipe.parent / "run") == 4, seconds=20)
+        rows.append(row["step"])
+
+    remote = Mock(log=log, finish=lambda exit_code: statuses.append(exit_code))
+    monkeypatch.setattr(wandb, "setup", Mock())
+    monkeypatch.setattr(wandb, "init", lambda **_: remote)
+    source = "from turnout_plugins.schedules import Constant\n"
+    source += "class Custom(Constant):\n    def factor(self, step, steps): return 1 / (5 - step)"
+    with pytest.raises(ZeroDivisionError):
+        train(recipe, "logger=wandb", *with_schedule(recipe.parent, source))
+    assert (rows, statuses) == ([1, 2, 3, 4], [1])

@@ -1,6 +1,8 @@
+import json
 from pathlib import Path
 
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -190,3 +192,23 @@ def test_a_pasted_no_break_space_is_named_unless_it_is_quoted(tmp_path, text):
         load_recipe(path)
     path.write_text('run_dir: "a\xa0b"  # c\xa0d', encoding="utf-8")
     assert load_recipe(path).settings.run_dir.name == "a\xa0b"
+
+
+def test_merge_keys_give_what_pyyaml_makes_of_them():
+    text = """
+    eval: &often {every: 7}
+    checkpoint: {keep: 3, <<: *often}
+    train:
+      global_batch: 4
+      <<: [{steps: 3, global_batch: 8}, {steps: 9, <<: {clip: 0.5}}]
+    """
+    assert load(text).to_dict() == load(json.dumps(yaml.safe_load(text))).to_dict()
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [("train: {<<: 3}", "takes a mapping"), ("train: &a {<<: *a}", "nested"), ("train: {'<<': {}}", "unknown key")],
+)
+def test_a_merge_key_that_merges_nothing_is_an_error(text, words):
+    with pytest.raises(UserError, match=words):
+        load(text)

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -6,7 +7,7 @@ import pytest
 
 from tests.support.commands import losses, turnout
 from turnout import UserError
-from turnout.registry.discovery import Registry
+from turnout.registry.discovery import Registry, import_file
 
 HOOK = (
     "import turnout\n@turnout.hookimpl\ndef {hook}():\n    yield turnout.Component({name!r}, {summary!r}, {target!r})\n"
@@ -102,3 +103,14 @@ def test_a_separately_installed_package_adds_a_block(tmp_path, recipe):
     output = turnout("train", recipe, *overrides, env={"PYTHONPATH": str(tmp_path / "site")}).stdout
     assert "sandwich: gain 0.2" in output
     assert losses(tmp_path / "run")[-1] < losses(tmp_path / "run")[0] - 1
+
+
+def test_a_plugin_file_runs_again_only_once_it_is_edited(tmp_path):
+    (file := tmp_path / "edited.py").write_text(hook("one"))
+    first = import_file(file)
+    assert import_file(file) is first
+    written = file.stat()
+    file.write_text(hook("two"))
+    os.utime(file, ns=(written.st_atime_ns, written.st_mtime_ns))
+    assert [offer.component.name for offer in Registry().with_module(str(file)).offers] == ["two"]
+    assert import_file(file).__name__ == first.__name__

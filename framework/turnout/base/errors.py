@@ -2,8 +2,12 @@
 
 import difflib
 import errno
+import os
 import traceback
 from collections.abc import Iterable
+
+_NO_ROOM = (*map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)), "No usable temporary directory")
+"""How a full disk shows, also in the errors of PyTorch and `tempfile`, which do not keep its number."""
 
 
 class UserError(Exception):
@@ -36,8 +40,8 @@ def failure_of(error: BaseException) -> tuple[str, int]:
         message = str(error)
     elif is_out_of_memory(error):
         message = f"Out of memory. Use a smaller size, or a machine with more.\n{error}".rstrip()
-    elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        message = f"Cannot write {error.filename or 'a file'}: {error.strerror}. Make room, and run the command again."
+    elif isinstance(error, OSError | RuntimeError) and any(words in str(error) for words in _NO_ROOM):
+        message = f"A file cannot be written: {str(error).splitlines()[0]}. Make room, and run the command again."
     else:
         return "".join(traceback.format_exception(error)).rstrip(), 1
     return "\n".join([message, *getattr(error, "__notes__", ())]), 2 if isinstance(error, UserError) else 1
