@@ -1,6 +1,9 @@
-// Activations. Each is x * gate(x), and is given with its derivative, which a forward pass leaves unused.
+// Activations. Each is given with its derivative, which a forward pass leaves unused.
 #pragma once
 #include "device.h"
+
+// In the order of KINDS in kernels/activation.py.
+enum ActivationKind { GELU, GELU_TANH, SWIGLU, RELU2 };
 
 template <class V>
 struct Activated {
@@ -34,4 +37,15 @@ template <class V>
 TURNOUT_INLINE Activated<V> silu(V x) {
   V gate = sigmoid(x);
   return {x * gate, gate + x * gate * (1.0f - gate)};
+}
+
+template <class V>
+TURNOUT_INLINE Activated<V> relu2(V x) {
+  V positive = x < 0.0f ? V{} : x;  // NaN passes.
+  return {positive * positive, 2.0f * positive};
+}
+
+template <int KIND, class V>
+TURNOUT_INLINE Activated<V> activated(V x) {
+  return KIND == GELU ? gelu(x) : KIND == GELU_TANH ? gelu_tanh(x) : KIND == SWIGLU ? silu(x) : relu2(x);
 }

@@ -1,32 +1,35 @@
-// Bias and GELU, or SwiGLU. kernels/activation.py says what each argument means.
+// A bias and an activation. kernels/activation.py says what each argument means.
 #include "../common/activation.h"
+
+#include <array>
 
 #include "runtime.h"
 
 namespace {
 
-// The forward pass has no gradients. The backward pass turns `grad` into that of `up`.
+// The forward pass has no gradients. In the backward pass `hidden` is optional, and `grad_up` may be `grad`.
 struct Activation {
   Floats up, gate, bias, hidden;
-  Index rows, width, tanh;
-  Floats grad, grad_gate, grad_bias;
+  Index rows, width, kind;
+  Floats grad, grad_up, grad_gate, grad_bias;
 };
 
-template <class T, bool BACKWARD, Activated<Vec> FUNCTION(Vec), bool GATED>
+template <class T, bool BACKWARD, int KIND>
 void rows_of(const Activation& a, Index begin, Index end, float* bias_sums) {
-  const T *up = a.up.as<T>(), *gate = a.gate.as<T>();
-  T *hidden = a.hidden.as<T>(), *grad = a.grad.as<T>(), *grad_gate = a.grad_gate.as<T>();
+  constexpr bool GATED = KIND == SWIGLU;
+  const T *up = a.up.as<T>(), *gate = a.gate.as<T>(), *grad = a.grad.as<T>();
+  T *hidden = a.hidden.as<T>(), *grad_up = a.grad_up.as<T>(), *grad_gate = a.grad_gate.as<T>();
   const Floats bias = a.bias;
   for (Index row = begin, width = a.width; row < end; ++row) {
     for_vectors(width, [&](Index i, int lanes) TURNOUT_LAMBDA {
       Index at = row * width + i;
       Vec x = bias ? load(up + at, lanes) + bias.load(i, lanes) : load(up + at, lanes);
-      auto [value, slope] = FUNCTION(GATED ? load(gate + at, lanes) : x);
-      store(hidden + at, GATED ? value * x : value, lanes);
+      auto [value, slope] = activated<KIND>(GATED ? load(gate + at, lanes) : x);
+      if (hidden) store(hidden + at, GATED ? value * x : value, lanes);
       if (!BACKWARD) return;
       Vec outer = load(grad + at, lanes), inner = outer * (GATED ? value : slope);
       if (GATED) store(grad_gate + at, outer * x * slope, lanes);
-      store(grad + at, inner, lanes);
+      store(grad_up + at, inner, lanes);
       add_to(bias_sums + i, inner);
     });
   }
@@ -34,8 +37,9 @@ void rows_of(const Activation& a, Index begin, Index end, float* bias_sums) {
 
 template <class T, bool BACKWARD>
 auto variant(const Activation& a) {
-  if (a.gate) return rows_of<T, BACKWARD, silu<Vec>, true>;
-  return a.tanh ? rows_of<T, BACKWARD, gelu_tanh<Vec>, false> : rows_of<T, BACKWARD, gelu<Vec>, false>;
+  constexpr std::array variants{rows_of<T, BACKWARD, GELU>, rows_of<T, BACKWARD, GELU_TANH>,
+                                rows_of<T, BACKWARD, SWIGLU>, rows_of<T, BACKWARD, RELU2>};
+  return variants[a.kind];
 }
 
 void activate(const Activation& a) {

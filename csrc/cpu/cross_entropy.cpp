@@ -14,6 +14,7 @@ struct CrossEntropy {
   const int64_t* labels;
   Index first_id, ignore;
   const float *lse, *grad;
+  double cap;  // 0 for none
 };
 
 template <class T>
@@ -32,8 +33,8 @@ float peak_of(const T* logits, Index size) {
 }
 
 // Writes exp(logit - shift) and returns its sum, taken in runs so that small terms are not lost beside large ones.
-template <class T>
-float exponentials(const T* logits, Index size, float shift, const T* next, float* to) {
+template <class T, class Stored>
+float exponentials(const T* logits, Index size, float shift, const Stored* next, float* to) {
   constexpr Index RUN = 64 * LANES;
   double total = 0;
   for (Index first = 0; first < size; first += RUN) {
@@ -49,26 +50,42 @@ float exponentials(const T* logits, Index size, float shift, const T* next, floa
   return total;
 }
 
+// Scores `logits`, which are those of `stored` or their capped copy, and writes the gradient over `stored`.
+template <class T, class Logit>
+void score_row(const CrossEntropy& a, Index row, T* stored, const Logit* logits, float* terms) {
+  float shift = a.lse ? a.lse[row] : peak_of(logits, a.size);
+  float found = exponentials(logits, a.size, shift, stored + a.columns, terms), total = a.lse ? 1 : found;
+  if (!a.labels) {
+    a.out[row] = shift + std::log(total);
+    return;
+  }
+  Index column = a.labels[row] - a.first_id;
+  bool here = column >= 0 && column < a.size;
+  a.out[row] = here ? shift - load(logits + column, 1)[0] + std::log(total) : 0;
+  if (!a.grad) return;
+  if (here) terms[column] -= total;
+  const float factor = a.labels[row] == a.ignore ? 0 : *a.grad / total, cap = a.cap;
+  for_vectors(a.size, [&](Index i, int lanes) TURNOUT_LAMBDA {
+    Vec grad = load(terms + i) * factor;
+    store(stored + i, cap ? grad * soft_cap_slope(load(logits + i, lanes), cap) : grad, lanes);
+  });
+  std::fill(stored + a.size, stored + a.columns, T{});
+}
+
 template <class T>
 void score(const CrossEntropy a, Index begin, Index end) {
   static thread_local Scratch memory;
-  float* terms = memory.take<float>(round_up(a.size, LANES));
+  const Index padded = round_up(a.size, LANES);
+  float *terms = memory.take<float>(2 * padded), *capped = terms + padded;
   for (Index row = begin; row < end; ++row) {
     T* logits = a.logits.as<T>() + row * a.columns;
-    float shift = a.lse ? a.lse[row] : peak_of(logits, a.size);
-    float found = exponentials(logits, a.size, shift, logits + a.columns, terms), total = a.lse ? 1 : found;
-    if (!a.labels) {
-      a.out[row] = shift + std::log(total);
+    if (!a.cap) {
+      score_row(a, row, logits, logits, terms);
       continue;
     }
-    Index column = a.labels[row] - a.first_id;
-    bool here = column >= 0 && column < a.size;
-    a.out[row] = here ? shift - load(logits + column, 1)[0] + std::log(total) : 0;
-    if (!a.grad) continue;
-    if (here) terms[column] -= total;
-    float factor = a.labels[row] == a.ignore ? 0 : *a.grad / total;
-    for_vectors(a.size, [&](Index i, int lanes) TURNOUT_LAMBDA { store(logits + i, load(terms + i) * factor, lanes); });
-    std::fill(logits + a.size, logits + a.columns, T{});
+    for_vectors(a.size, [&, cap = float(a.cap)](Index i, int lanes)
+                            TURNOUT_LAMBDA { store(capped + i, soft_capped(load(logits + i, lanes), cap)); });
+    score_row(a, row, logits, capped, terms);
   }
 }
 

@@ -1,4 +1,4 @@
-// Bias, dropout, residual addition and LayerNorm or RMSNorm. kernels/norm.py says what each part means.
+// Dropout, residual addition and LayerNorm or RMSNorm. kernels/norm.py says what each part means.
 #include <cmath>
 
 #include "../common/random.h"
@@ -28,7 +28,7 @@ struct RowDropout {
 };
 
 struct AddNorm {
-  Floats x, branch, bias, gain, shift, stream, normed;
+  Floats x, branch, gain, shift, stream, normed;
   float* stats;
   Dropout dropout;
   Index rows, width, rms;
@@ -55,7 +55,7 @@ void add_norm(const AddNorm& arguments) {
         for_vectors(a.width, [&](Index i, int lanes) TURNOUT_LAMBDA {
           Vec value = a.x ? a.x.load(at + i, lanes) : Vec{};
           if (a.branch) {
-            value += drop(a.branch.load(at + i, lanes) + (a.bias ? a.bias.load(i, lanes) : Vec{}), i);
+            value += drop(a.branch.load(at + i, lanes), i);
             a.stream.store(at + i, value, lanes);
             value = a.stream.rounded(value);
           }
@@ -87,19 +87,19 @@ void add_norm(const AddNorm& arguments) {
 struct AddNormBackward {
   Floats grad_stream, grad_normed, stream, gain;
   const float* stats;
-  Floats grad_x, grad_branch, grad_bias, grad_gain, grad_shift;
+  Floats grad_x, grad_branch, grad_gain, grad_shift;
   Dropout dropout;
   Index rows, width, rms;
 };
 
 void add_norm_backward(const AddNormBackward& arguments) {
-  const Floats totals[] = {arguments.grad_bias, arguments.grad_gain, arguments.grad_shift};
+  const Floats totals[] = {arguments.grad_gain, arguments.grad_shift};
   parallel_column_sums(arguments.rows, arguments.width, totals, [&](Index begin, Index end, float** sums) {
     static thread_local Scratch memory;
     const AddNormBackward a = arguments;
     const Index padded = round_up(a.width, LANES);
     const float share = 1.0f / a.width;
-    float *bias_sums = sums[0], *gain_sums = sums[1], *shift_sums = sums[2];
+    float *gain_sums = sums[0], *shift_sums = sums[1];
     float *units = memory.take<float>(2 * TOGETHER * padded), *grads = units + TOGETHER * padded;
     for (Index top = begin; top < end; top += TOGETHER) {
       Index count = std::min(TOGETHER, end - top);
@@ -128,10 +128,7 @@ void add_norm_backward(const AddNormBackward& arguments) {
             grad += norm_input_grad(load(grads + j), load(units + j), mean_grad[r], mean_product[r], inverse_std);
           }
           if (a.grad_x) a.grad_x.store(at + i, grad, lanes);
-          if (!a.grad_branch) return;
-          grad = drop(grad, i);
-          a.grad_branch.store(at + i, grad, lanes);
-          add_to(bias_sums + i, grad);
+          if (a.grad_branch) a.grad_branch.store(at + i, drop(grad, i), lanes);
         });
       }
     }

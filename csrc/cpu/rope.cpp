@@ -1,4 +1,5 @@
 // Rotary positions on a packed projection, (tokens, kv_heads, members, head_dim), whose last member is the value.
+// With one member, all heads are queries.
 #include "../common/rows.h"
 #include "runtime.h"
 
@@ -12,7 +13,7 @@ struct Rope {
 };
 
 template <class T>
-void turn(const Rope a, Index begin, Index end) {
+void rotate_tokens(const Rope a, Index begin, Index end) {
   const Index half = a.head_dim / 2;
   const float direction = a.inverse ? -1 : 1;
   for (Index token = begin; token < end; ++token) {
@@ -20,20 +21,20 @@ void turn(const Rope a, Index begin, Index end) {
     for (Index head = token * a.kv_heads; head < (token + 1) * a.kv_heads; ++head) {
       const T* from = a.qkv.as<T>() + head * a.members * a.head_dim;
       T* to = a.out.as<T>() + head * a.members * a.head_dim;
-      for (Index member = 1; member < a.members; ++member, from += a.head_dim, to += a.head_dim) {
+      for (Index member = a.members > 1; member < a.members; ++member, from += a.head_dim, to += a.head_dim) {
         for_vectors(half, [&](Index i, int lanes) TURNOUT_LAMBDA {
           Vec first = load(from + i, lanes), second = load(from + half + i, lanes);
           rotate(first, second, load(cosines + i, lanes), load(cosines + half + i, lanes) * direction);
           store(to + i, first, lanes), store(to + half + i, second, lanes);
         });
       }
-      std::memcpy(to, from, a.head_dim * sizeof(T));
+      if (a.members > 1) std::memcpy(to, from, a.head_dim * sizeof(T));
     }
   }
 }
 
 void rope(const Rope& a) {
-  auto run = a.qkv.is_bf16() ? turn<BFloat16> : turn<float>;
+  auto run = a.qkv.is_bf16() ? rotate_tokens<BFloat16> : rotate_tokens<float>;
   parallel_rows(a.tokens, a.kv_heads * a.members * a.head_dim, [&](Index begin, Index end) { run(a, begin, end); });
 }
 

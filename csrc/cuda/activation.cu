@@ -1,4 +1,4 @@
-// gelu(up + bias), or with a gate silu(gate) * (up + bias).
+// An activation of up + bias, or for SwiGLU silu(gate) * (up + bias).
 #include "../common/activation.h"
 #include "strip.cuh"
 
@@ -6,14 +6,14 @@ struct Hidden {
   float value, by_up, by_gate;
 };
 
-template <bool GATED, bool TANH>
+template <int KIND>
 TURNOUT_INLINE Hidden hidden_unit(float up, float gate) {
-  const Activated<float> curve = GATED ? silu(gate) : TANH ? gelu_tanh(up) : gelu(up);
-  if constexpr (GATED) return {curve.value * up, curve.value, curve.slope * up};
+  const Activated<float> curve = activated<KIND>(KIND == SWIGLU ? gate : up);
+  if constexpr (KIND == SWIGLU) return {curve.value * up, curve.value, curve.slope * up};
   else return {curve.value, curve.slope, 0.0f};
 }
 
-template <int THREADS, int WIDTH, int VECTOR, int ROWS, bool TANH>
+template <int THREADS, int WIDTH, int VECTOR, int ROWS, int KIND>
 TURNOUT_INLINE void activate(const auto* up, const auto* gate, const auto* bias, Index rows, auto* hidden) {
   const Strip<THREADS, WIDTH, VECTOR, ROWS> strip;
   if (strip.column >= WIDTH) return;
@@ -28,15 +28,15 @@ TURNOUT_INLINE void activate(const auto* up, const auto* gate, const auto* bias,
       },
       [&](int r, Index row) {
         float values[VECTOR];
-        UNROLLED(i, VECTOR) values[i] = hidden_unit<GIVEN(gate), TANH>(ups[r][i] + biases[i], gates[r][i]).value;
+        UNROLLED(i, VECTOR) values[i] = hidden_unit<KIND>(ups[r][i] + biases[i], gates[r][i]).value;
         store(hidden, strip.at(row), values);
       });
 }
 
-// `grad` becomes the gradient of `up`. Each group of blocks leaves a row in `bias_parts`.
-template <int THREADS, int WIDTH, int VECTOR, int ROWS, bool TANH>
-TURNOUT_INLINE void activate_backward(auto* grad, const auto* up, const auto* gate, const auto* bias, Index rows,
-                                      auto* hidden, auto* grad_gate, auto* bias_parts) {
+// `hidden` is optional, and `grad_up` may be `grad`. Each group of blocks leaves a row in `bias_parts`.
+template <int THREADS, int WIDTH, int VECTOR, int ROWS, int KIND>
+TURNOUT_INLINE void activate_backward(const auto* grad, const auto* up, const auto* gate, const auto* bias,
+                                      Index rows, auto* hidden, auto* grad_up, auto* grad_gate, auto* bias_parts) {
   const Strip<THREADS, WIDTH, VECTOR, ROWS> strip;
   if (strip.column >= WIDTH) return;
   const auto biases = load<VECTOR>(bias, strip.column);
@@ -53,14 +53,14 @@ TURNOUT_INLINE void activate_backward(auto* grad, const auto* up, const auto* ga
       [&](int r, Index row) {
         float values[VECTOR], for_up[VECTOR], for_gate[VECTOR];
         UNROLLED(i, VECTOR) {
-          const Hidden unit = hidden_unit<GIVEN(gate), TANH>(ups[r][i] + biases[i], gates[r][i]);
+          const Hidden unit = hidden_unit<KIND>(ups[r][i] + biases[i], gates[r][i]);
           values[i] = unit.value;
           for_up[i] = grads[r][i] * unit.by_up;
           for_gate[i] = grads[r][i] * unit.by_gate;
           for_bias[i] += for_up[i];
         }
         store(hidden, strip.at(row), values);
-        store(grad, strip.at(row), for_up);
+        store(grad_up, strip.at(row), for_up);
         store(grad_gate, strip.at(row), for_gate);
       });
   store(bias_parts, strip.at(strip.group), for_bias);

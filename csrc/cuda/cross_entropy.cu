@@ -10,9 +10,9 @@ constexpr float LOWEST = -1e30f;
 
 // Without `labels`, `result` gets each token's logsumexp rather than its loss. With `grad`, the logits become
 // their gradient.
-template <int THREADS, int WIDTH, int VECTOR, int KEPT>
+template <int THREADS, int WIDTH, int VECTOR, int KEPT, bool CAPPED>
 TURNOUT_INLINE void cross_entropy(auto* logits, Index size, const auto* labels, Index first_id, Index ignored,
-                                  const auto* given_lse, const auto* grad, float* result) {
+                                  const auto* given_lse, const auto* grad, float cap, float* result) {
   constexpr int STRIDE = THREADS * VECTOR;
   const Index token = blockIdx.x;
   const int first = threadIdx.x * VECTOR, real = size;
@@ -27,8 +27,9 @@ TURNOUT_INLINE void cross_entropy(auto* logits, Index size, const auto* labels, 
     }
     UNROLLED(k, KEPT) if (first + k * STRIDE < WIDTH) visit(kept[k], first + k * STRIDE);
   };
+  const auto logit = [&](float stored) { return CAPPED ? soft_capped(stored, cap) : stored; };
   const auto unpack = [&](auto pack, int column, float (&values)[VECTOR]) {
-    UNROLLED(i, VECTOR) values[i] = pack[i];
+    UNROLLED(i, VECTOR) values[i] = logit(pack[i]);
     if (column + VECTOR > real) UNROLLED(i, VECTOR) values[i] = column + i < real ? values[i] : 2 * LOWEST;
   };
 
@@ -39,7 +40,7 @@ TURNOUT_INLINE void cross_entropy(auto* logits, Index size, const auto* labels, 
     if (label >= first_id && label < first_id + size) target = label - first_id;
     if (label == ignored) weight = 0.0f;
   }
-  const float picked = threadIdx.x == 0 && target >= 0 ? load<1>(row, target)[0] : 0.0f;
+  const float picked = threadIdx.x == 0 && target >= 0 ? logit(load<1>(row, target)[0]) : 0.0f;
 
   float lse = load<1>(given_lse, token)[0];
   if constexpr (GIVEN(given_lse)) {
@@ -63,9 +64,13 @@ TURNOUT_INLINE void cross_entropy(auto* logits, Index size, const auto* labels, 
     each([&](auto pack, int column) {
       float values[VECTOR];
       unpack(pack, column, values);
-      UNROLLED(i, VECTOR) values[i] = shifted_exp(values[i], lse);
+      float factors[VECTOR];
+      UNROLLED(i, VECTOR) {
+        factors[i] = CAPPED && column + i < real ? weight * soft_cap_slope(values[i], cap) : weight;
+        values[i] = shifted_exp(values[i], lse);
+      }
       if (unsigned(target - column) < VECTOR) UNROLLED(i, VECTOR) values[i] -= column + i == target;
-      UNROLLED(i, VECTOR) values[i] *= weight;
+      UNROLLED(i, VECTOR) values[i] *= factors[i];
       store(row, column, values);
     });
   }

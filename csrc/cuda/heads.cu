@@ -1,11 +1,12 @@
 // Moving HEADS heads between two layouts, with rotary positions on the way. One layout is a packed projection,
 // whose heads come in groups of SLOTS: queries, a key, and a value. The other is three separate tensors.
+// With one slot, all heads are queries.
 #include "../common/rows.h"
 #include "strip.cuh"
 
 // Rotary positions on VECTOR features of a head's first half and their partners in the second.
 template <int VECTOR>
-TURNOUT_INLINE void turn(float (&halves)[2][VECTOR], float position, Pack<float, VECTOR> frequencies) {
+TURNOUT_INLINE void rotate_halves(float (&halves)[2][VECTOR], float position, Pack<float, VECTOR> frequencies) {
   // The fast sine and cosine are accurate only within half a turn of zero. Whole turns are taken off in two parts,
   // because the rounding of one turn to fp32 would be multiplied by their number.
   constexpr double TURN = 6.283185307179586;
@@ -32,12 +33,11 @@ TURNOUT_INLINE auto locate(int head, auto* query, auto* key, auto* value) {
   return [=](Index token) { return first + token * (heads * HEAD_DIM); };
 }
 
-// With `positions`, a thread takes both halves of a head, and turns queries and keys in `direction`, 1 or -1.
-// Each group of blocks leaves a row of the packed layout's column sums in `bias_parts`.
+// With `positions`, a thread takes both halves of a head, and rotates queries and keys in `direction`, 1 or -1.
 template <int THREADS, int HEAD_DIM, int VECTOR, int ROWS, int HEADS, int SLOTS>
 TURNOUT_INLINE void move_heads(const auto* query, const auto* key, const auto* value, const auto* positions,
                                const auto* frequencies, float direction, Index tokens, auto* to_query, auto* to_key,
-                               auto* to_value, auto* bias_parts) {
+                               auto* to_value) {
   constexpr int PARTS = GIVEN(positions) ? 2 : 1, PART = HEAD_DIM / PARTS;
   const Strip<THREADS, HEADS * PART, VECTOR, ROWS> strip;
   if (strip.column >= HEADS * PART) return;
@@ -47,7 +47,7 @@ TURNOUT_INLINE void move_heads(const auto* query, const auto* key, const auto* v
   const auto rates = load<VECTOR>(frequencies, feature);
 
   PACK_OF(query, VECTOR) packs[ROWS][PARTS];
-  float places[ROWS], for_bias[PARTS][VECTOR] = {};
+  float places[ROWS];
   strip.each(
       tokens,
       [&](int r, Index token) {
@@ -58,14 +58,8 @@ TURNOUT_INLINE void move_heads(const auto* query, const auto* key, const auto* v
         float values[PARTS][VECTOR];
         UNROLLED(part, PARTS) UNROLLED(i, VECTOR) values[part][i] = packs[r][part][i];
         if constexpr (GIVEN(positions)) {
-          if (head % SLOTS != SLOTS - 1) turn(values, direction * places[r], rates);
+          if (SLOTS == 1 || head % SLOTS != SLOTS - 1) rotate_halves(values, direction * places[r], rates);
         }
-        UNROLLED(part, PARTS) {
-          store(target(token), feature + part * PART, values[part]);
-          UNROLLED(i, VECTOR) for_bias[part][i] += values[part][i];
-        }
+        UNROLLED(part, PARTS) store(target(token), feature + part * PART, values[part]);
       });
-  UNROLLED(part, PARTS) {
-    store(bias_parts, (strip.group * HEADS + head) * HEAD_DIM + feature + part * PART, for_bias[part]);
-  }
 }

@@ -1,4 +1,4 @@
-// stream = x + dropout(branch + bias), and normed = norm(stream) * gain + shift.
+// stream = x + dropout(branch), and normed = norm(stream) * gain + shift.
 //
 // A block works on one row at a time and holds it in registers, so each tensor is read or written once.
 #include "../common/random.h"
@@ -31,10 +31,9 @@ TURNOUT_INLINE auto row_dropout(const auto* keys, const auto* positions, const a
 
 // One block for each row. `centered` gets the row less its mean, and `stats` then describes that.
 template <int THREADS, int WIDTH, int VECTOR, bool RMS>
-TURNOUT_INLINE void add_norm(const auto* x, const auto* branch, const auto* bias, const auto* keys,
-                             const auto* positions, const auto* site, Index length, Index threshold, float scale,
-                             const auto* gain, const auto* shift, float eps, auto* stream, auto* normed, auto* stats,
-                             auto* centered) {
+TURNOUT_INLINE void add_norm(const auto* x, const auto* branch, const auto* keys, const auto* positions,
+                             const auto* site, Index length, Index threshold, float scale, const auto* gain,
+                             const auto* shift, float eps, auto* stream, auto* normed, auto* stats, auto* centered) {
   using Row = Share<THREADS, WIDTH, VECTOR>;
   const Index row = blockIdx.x, start = row * WIDTH;
   PACK_OF(x, VECTOR) xs[Row::PACKS];
@@ -49,8 +48,7 @@ TURNOUT_INLINE void add_norm(const auto* x, const auto* branch, const auto* bias
   Row::each([&](int pack, int column) {
     UNROLLED(i, VECTOR) values[pack][i] = xs[pack][i];
     if constexpr (GIVEN(branch)) {
-      const auto biases = load<VECTOR>(bias, column);
-      UNROLLED(i, VECTOR) values[pack][i] += (branches[pack][i] + biases[i]) * factor(column + i);
+      UNROLLED(i, VECTOR) values[pack][i] += branches[pack][i] * factor(column + i);
       // The backward pass reads the stream as it was stored, so that is what must be normed.
       const auto stored = store(stream, start + column, values[pack]);
       UNROLLED(i, VECTOR) values[pack][i] = stored[i];
@@ -79,17 +77,16 @@ TURNOUT_INLINE void add_norm(const auto* x, const auto* branch, const auto* bias
   }
 }
 
-// Blocks take rows in turn. Each leaves a row in the three `parts`, its share of those parameters' gradients.
+// Blocks take rows in turn. Each leaves a row in the two `parts`, its share of those parameters' gradients.
 template <int THREADS, int WIDTH, int VECTOR, bool RMS>
 TURNOUT_INLINE void add_norm_backward(const auto* grad_stream, const auto* grad_normed, const auto* stream,
                                       const auto* stats, const auto* keys, const auto* positions, const auto* site,
                                       Index length, Index threshold, float scale, const auto* gain, Index rows,
-                                      auto* grad_x, auto* grad_branch, auto* bias_parts, auto* gain_parts,
-                                      auto* shift_parts) {
+                                      auto* grad_x, auto* grad_branch, auto* gain_parts, auto* shift_parts) {
   using Row = Share<THREADS, WIDTH, VECTOR>;
   // The stream's own gradient is needed last. The widest rows have no registers in which it could wait.
   constexpr bool READ_AHEAD = Row::PACKS * VECTOR <= 16;
-  float for_bias[Row::PACKS][VECTOR] = {}, for_gain[Row::PACKS][VECTOR] = {}, for_shift[Row::PACKS][VECTOR] = {};
+  float for_gain[Row::PACKS][VECTOR] = {}, for_shift[Row::PACKS][VECTOR] = {};
 
   for (Index row = blockIdx.x; row < rows; row += gridDim.x) {
     const Index start = row * WIDTH;
@@ -133,17 +130,13 @@ TURNOUT_INLINE void add_norm_backward(const auto* grad_stream, const auto* grad_
         }
       }
       store(grad_x, start + column, total);
-      UNROLLED(i, VECTOR) {
-        total[i] *= factor(column + i);
-        for_bias[pack][i] += total[i];
-      }
+      UNROLLED(i, VECTOR) total[i] *= factor(column + i);
       store(grad_branch, start + column, total);
     });
   }
 
   Row::each([&](int pack, int column) {
     const Index at = Index(blockIdx.x) * WIDTH + column;
-    store(bias_parts, at, for_bias[pack]);
     store(gain_parts, at, for_gain[pack]);
     store(shift_parts, at, for_shift[pack]);
   });

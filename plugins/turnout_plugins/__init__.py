@@ -12,7 +12,7 @@ def _component(name: str, summary: str, target: str, *aliases: str) -> Component
 
 @hookimpl
 def turnout_precision() -> Iterable[Component]:
-    yield _component("full", "16-bit matrix products, and fp32 for all else", "precision:Full")
+    yield _component("full", "16-bit matmuls, and fp32 for all else", "precision:Full")
     yield _component("default", "16-bit parameters; fp32 reduction and residual stream", "precision:Default")
     yield _component("pure", "16 bits for all but the stored weights", "precision:Pure")
     yield _component("custom", "Each dtype set on its own", "precision:Custom")
@@ -29,6 +29,13 @@ def turnout_mixin() -> Iterable[Component]:
 def turnout_block() -> Iterable[Component]:
     yield _component("standard", "A pre-norm GPT block in plain PyTorch", "blocks.standard:Standard")
     yield _component("optimized", "The same block on fused kernels", "blocks.optimized:Optimized")
+
+
+@hookimpl
+def turnout_kernels() -> Iterable[Component]:
+    yield _component("native", "Turnout's C++ and CUDA kernels", "kernels.native:Native")
+    yield _component("reference", "Plain PyTorch", "kernels.reference:Reference", "torch")
+    yield _component("xformers", "Attention by xformers", "kernels.xformers:Xformers")
 
 
 @hookimpl
@@ -62,7 +69,7 @@ def turnout_optimizer() -> Iterable[Component]:
 def turnout_schedule() -> Iterable[Component]:
     yield _component("cosine", "Warm-up, then half a cosine", "schedules:Cosine")
     yield _component("wsd", "Warm-up, a stable phase, then linear decay", "schedules:WarmupStableDecay")
-    yield _component("constant", "Warm-up, then the peak rate", "schedules:Constant")
+    yield _component("constant", "Warm-up, then the peak learning rate", "schedules:Constant")
 
 
 @hookimpl

@@ -1,4 +1,4 @@
-"""The built-in precision policies. They differ in what besides the matrix products is narrow."""
+"""The built-in precision policies. They differ in what besides the matmuls is narrow."""
 
 import torch
 
@@ -7,14 +7,14 @@ from turnout.api import DTYPES, Auto, Device, DtypeName, Precision, PrecisionPol
 
 class _Policy(PrecisionPolicy):
     dtype: DtypeName | Auto = "auto"
-    """Of the matrix products. `auto` is bf16 where the hardware has it, fp16 on older GPUs, else fp32."""
+    """Of the matmuls. `auto` is bf16 where the hardware has it, fp16 on older GPUs, else fp32."""
 
     def compute_dtype(self, device: Device) -> torch.dtype:
         return device.fastest_dtype if self.dtype == "auto" else DTYPES[self.dtype]
 
 
 class Full(_Policy):
-    """Only the matrix products run in `dtype`."""
+    """Only the matmuls run in `dtype`."""
 
     def build(self, device: Device) -> Precision:
         return Precision(compute=self.compute_dtype(device))

@@ -10,6 +10,7 @@ from tests.support.models import FLOAT64, LLAMA, local_model, random_batch, rela
 from turnout import UserError
 from turnout.api import Precision
 from turnout.base.hardware import find_device
+from turnout.registry.kernels import resolve
 from turnout_plugins.blocks.optimized import Optimized
 from turnout_plugins.blocks.standard import Standard
 from turnout_plugins.losses.fused import FusedCrossEntropy
@@ -123,7 +124,7 @@ def test_the_parameters_are_the_standard_blocks():
 
 def test_attention_is_native_unless_the_recipe_names_another_or_the_kernels_are_off():
     def backend(**options):
-        resolved = Optimized(**options).resolve(find_device("cpu"), Precision())
+        resolved = resolve("block", Optimized(**options), find_device("cpu"), Precision())
         return resolved.attention_backend().name
 
     assert [backend(), backend(attention="torch"), backend(kernels="reference")] == ["native", "torch", "torch"]
@@ -131,8 +132,8 @@ def test_attention_is_native_unless_the_recipe_names_another_or_the_kernels_are_
 
 def test_fp16_takes_the_reference_path_and_says_so():
     device, precision = find_device("cpu"), Precision(FP16, FP16)
-    assert "not float16" in Optimized().resolve(device, precision).kernels_in_use()["add_norm"]
+    assert "not float16" in resolve("block", Optimized(), device, precision).kernels_in_use()["add_norm"]
     with pytest.raises(UserError, match=r"block\.kernels: .*not float16"):
-        Optimized(kernels="native").resolve(device, precision)
+        resolve("block", Optimized(kernels="native"), device, precision)
     shape = SHAPES["dropout"]
     assert_agree(observe(build(shape, "auto", precision)), observe(build(shape)), tolerance=1e-2)

@@ -6,8 +6,9 @@ import torch
 from tests.support.attention import masks
 from turnout.api import Device, Precision, UserError
 from turnout.model.attention.pieces import cut
+from turnout.registry.kernels import resolve
 from turnout_plugins.blocks.standard import Standard
-from turnout_plugins.blocks.xformers import attention_bias
+from turnout_plugins.kernels.xformers import attention_bias
 
 MASKS = masks(batch=3, length=24)
 CPU, GPU = (Device(kind, "any", 2**30, torch.bfloat16) for kind in ("cpu", "cuda"))
@@ -27,16 +28,16 @@ def test_the_masks_handed_to_xformers_equal_the_reference(name):
 
 
 def test_auto_is_resolved_to_what_runs():
-    block = Standard().resolve(GPU, Precision())
+    block = resolve("block", Standard(), GPU, Precision())
     assert block.attention == block.attention_backend().name == "torch"
 
 
 def test_selecting_xformers_on_a_cpu_says_why_it_cannot_run():
     with pytest.raises(UserError, match=r"only for GPUs.*block\.attention=auto"):
-        Standard(attention="xformers").resolve(CPU, Precision())
+        resolve("block", Standard(attention="xformers"), CPU, Precision())
 
 
 def test_selecting_xformers_without_it_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "xformers.ops.fmha", None)
     with pytest.raises(UserError, match="`xformers` extra"):
-        Standard(attention="xformers").resolve(GPU, Precision())
+        resolve("block", Standard(attention="xformers"), GPU, Precision())

@@ -23,7 +23,8 @@ def test_the_plugin_tutorial_runs(tmp_path):
             turnout(*shlex.split(line)[1:], cwd=tmp_path)
     rates = [line["lr"] for line in read_metrics(tmp_path / "runs/quickstart")]
     assert rates[11] / rates[9] == pytest.approx((10 / 12) ** 0.5)
-    assert len(read_metrics(tmp_path / "runs/mine")) == 4
+    gated = read_metrics(tmp_path / "runs/mine")
+    assert len(gated) == 4 and gated[0]["gate_loss"] == pytest.approx(gated[0]["open_gates"] / 100)
     assert (tmp_path / "parallel/pyproject.toml").exists()
 
 

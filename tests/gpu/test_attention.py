@@ -4,6 +4,7 @@ import torch
 from tests.support.attention import assert_matches_dense, attention_inputs, document_starts, masks
 from turnout.api import Mask, Precision
 from turnout.base.hardware import find_device
+from turnout.registry.kernels import resolve
 from turnout_plugins.blocks.standard import Standard
 
 INPUTS = {
@@ -18,7 +19,7 @@ INPUTS = {
 def backend(gpu, request):
     if request.param == "xformers":
         pytest.importorskip("xformers.ops.fmha", reason="needs the xformers extra")
-    return Standard(attention=request.param).resolve(find_device(gpu), Precision()).attention_backend()
+    return resolve("block", Standard(attention=request.param), find_device(gpu), Precision()).attention_backend()
 
 
 @pytest.mark.parametrize("kind", INPUTS)

@@ -1,10 +1,11 @@
 import pytest
 import torch
 
-from tests.support.cuda_cases import BF16, CASES, FP32, assert_close, dropout_arguments, random
-from turnout.api import Precision, dropout_mask
+from tests.support.cuda_cases import BF16, CASES, FP32, assert_close, dropout_site, random
+from tests.support.kernels import CUDA, head
+from turnout.api import NormWeights, Precision, Rotation, dropout_mask
 from turnout.base.hardware import find_device
-from turnout_plugins.kernels import activation, cross_entropy, cuda, norm, rope
+from turnout_plugins.kernels import activation, cuda
 
 
 @pytest.fixture(autouse=True)
@@ -23,16 +24,17 @@ def test_kernels_match_float64_on_more_rows_than_blocks(gpu, name):
 
 
 def test_dropout_draws_the_mask_that_a_cpu_draws(gpu):
-    dropout = dropout_arguments(gpu, 4, 300, 0.3)
+    dropout = dropout_site(gpu, 4, 300, 0.3)
     ones = torch.ones(4, 300, 768, device=gpu)
-    stream, _, _ = norm.add_norm(None, ones, None, *dropout, None, None, 0.0, False, FP32)
+    stream = CUDA.dropout(ones, dropout)
     assert (stream != 0).cpu().equal(dropout_mask(*(x.cpu() for x in dropout[:3]), 768, 0.3))
 
 
 def parameter_gradients(x, bias, gain):
-    _, normed, _ = norm.add_norm(x, x, bias, None, None, None, 0.0, gain, bias, 1e-5, False, FP32)
-    grads = torch.autograd.grad(normed, [bias, gain], x)
-    return *grads, activation.activate_backward(x.clone(), x, None, bias.detach(), False)[2]
+    _, normed = CUDA.add_norm(x, x, None, NormWeights(gain, bias, 1e-5, False), FP32)
+    grad_bias = torch.empty_like(bias)
+    activation.activate_backward(x, x, None, bias.detach(), 0, None, torch.empty_like(x), None, grad_bias)
+    return *torch.autograd.grad(normed, [bias, gain], x), grad_bias
 
 
 def test_parameter_gradients_are_the_same_bits_every_time_and_on_any_stream(gpu):
@@ -56,21 +58,22 @@ def test_offsets_reach_past_two_to_the_31_elements(gpu):
     x, gain = torch.randn(1, rows, width, device=gpu, dtype=BF16), random(gpu)(BF16, width)
     index = torch.arange(rows, device=gpu)
 
+    def with_gradient(function, x):
+        out = function(leaf := x.detach().requires_grad_())
+        return torch.autograd.grad(out, leaf, out.detach())[0].add_(out.detach())
+
     def normed(x, _):
-        _, out, stats = norm.add_norm(x, None, None, None, None, None, 0.0, gain, None, 1e-5, True, BF16)
-        return norm.add_norm_backward(None, out, x, stats, *[None] * 4, 0.0, gain, None, True, BF16, None)[0].add_(out)
+        return with_gradient(lambda x: CUDA.norm(x, NormWeights(gain, None, 1e-5, True)), x)
 
     def activated(x, _):
-        grad = activation.activate(x, None, gain, False)
-        activation.activate_backward(grad, x, None, gain, False)
-        return grad
+        return with_gradient(lambda x: CUDA.activate(x, None, "gelu"), x)
 
     def turned(x, index):
-        return rope.rope(x.view(1, -1, 8, 4, 128), index[None], 1e4, False).view_as(x)
+        return CUDA.rope(x.view(1, -1, 32, 128), Rotation(index[None], 1e4)).view_as(x)
 
     def scored(x, index):
         logits = x[0].clone()
-        cross_entropy.cross_entropy(logits, width, index % width, 0, None, torch.ones((), device=gpu))
+        CUDA.cross_entropy(logits, head(width), index % width, None, torch.ones((), device=gpu))
         return logits[None]
 
     for run in (normed, activated, turned, scored):

@@ -13,13 +13,11 @@ from tests.support.cpu_cases import (
     run_case,
     threads,
 )
-from turnout.api import Mask, dropout_mask
+from tests.support.kernels import CPU, REFERENCE
+from turnout.api import DropoutSite, Mask, NormWeights, Rotation, dropout_mask
 from turnout_plugins.kernels import activation, attention, cross_entropy, linear, norm, rope
 from turnout_plugins.kernels.cpu import register_kernels
 from turnout_plugins.kernels.cpu.build import INSTRUCTION_SETS, instruction_set
-
-NO_DROPOUT = (None, None, None, 0.0)
-NO_NORM = (None, None, 0.0, False, torch.float32)
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -50,36 +48,36 @@ def test_the_work_divides_among_any_number_of_threads(case, count):
 def test_dropout_keeps_exactly_the_features_of_the_reference():
     draw = Draw(0)
     bits = draw.integers(2**32, 4), draw.integers(2**24, 4, 50), torch.tensor(7)
-    dropped = norm.add_norm(None, torch.ones(4, 50, 101), None, *bits, 0.3, *NO_NORM)[0]
+    dropped = CPU.dropout(torch.ones(4, 50, 101), DropoutSite(*bits, 0.3))
     assert torch.equal(dropped != 0, dropout_mask(*bits, 101, 0.3))
 
 
 def test_layernorm_survives_a_mean_far_larger_than_the_deviation():
     x = 1000 + Draw(0).normal(1, 8, 100)
-    normed = norm.add_norm(x, None, None, *NO_DROPOUT, torch.ones(100), None, 1e-5, False, torch.float32)[1]
+    normed = CPU.norm(x, NormWeights(torch.ones(100), None, 1e-5, False))
     assert (normed - torch.layer_norm(x.double(), [100])).abs().max() < 5e-4
 
 
-@pytest.mark.parametrize("kind", ["gelu", "gelu_tanh", "swiglu"])
+@pytest.mark.parametrize("kind", ["gelu", "gelu_tanh", "swiglu", "relu2"])
 def test_activations_and_their_slopes_are_right_far_into_both_tails(kind):
     x = torch.cat([torch.linspace(-12, 12, 2001), torch.tensor([-1e10, -200, -89, 89, 200, 1e10])])[:, None]
     results = []
-    for function, dtype in ((activation.project_activation, torch.float32), (activation.reference, torch.float64)):
+    for kernels, dtype in ((CPU, torch.float32), (REFERENCE, torch.float64)):
         leaf = x.to(dtype, copy=True).requires_grad_()
         inputs = (torch.ones_like(leaf), leaf) if kind == "swiglu" else (leaf, None)
-        out = function(*inputs, None, kind == "gelu_tanh", torch.ones(1, 1, dtype=dtype))
+        out = kernels.activate(*inputs, kind)
         results.append(torch.cat([out, *torch.autograd.grad(out.sum(), leaf)]).double())
     torch.testing.assert_close(*results, rtol=2e-6, atol=2e-6)
 
 
 def test_rotary_positions_256_and_257_stay_distinct_in_bf16():
-    qkv, positions = (
-        Draw(0).normal(1, 1, 1, 3, 64, dtype=torch.bfloat16).repeat(1, 2, 1, 1, 1),
-        torch.tensor([[256, 257]]),
+    x, rotation = (
+        Draw(0).normal(1, 1, 3, 64, dtype=torch.bfloat16).repeat(1, 2, 1, 1),
+        Rotation(torch.tensor([[256, 257]]), 1e4),
     )
-    turned = rope.rope(qkv, positions, 1e4, False)
-    assert not torch.equal(turned[0, 0], turned[0, 1])
-    assert_close(turned, rope.reference(qkv.double(), positions, 1e4, False), torch.bfloat16)
+    rotated = CPU.rope(x, rotation)
+    assert not torch.equal(rotated[0, 0], rotated[0, 1])
+    assert_close(rotated, REFERENCE.rope(x.double(), rotation), torch.bfloat16)
 
 
 def test_attention_stays_finite_when_scores_are_huge():
@@ -110,13 +108,14 @@ def test_the_backward_pass_gives_each_block_of_keys_its_share():
 
 
 OPERATIONS = {
-    "norm": lambda x: norm.add_norm(x, None, None, *NO_DROPOUT, x.new_ones(24), None, 1e-5, False, x.dtype)[1],
-    "gelu": lambda x: activation.activate(x, None, None, False),
-    "gelu_tanh": lambda x: activation.activate(x, None, None, True),
-    "swiglu": lambda x: activation.activate(torch.ones_like(x), x, None, False),
+    "norm": lambda x: CPU.norm(x, NormWeights(x.new_ones(24), None, 1e-5, False)),
+    "gelu": lambda x: CPU.activate(x, None, "gelu"),
+    "gelu_tanh": lambda x: CPU.activate(x, None, "gelu_tanh"),
+    "relu2": lambda x: CPU.activate(x, None, "relu2"),
+    "swiglu": lambda x: CPU.activate(torch.ones_like(x), x, "swiglu"),
     "linear": lambda x: linear.linear(x, x.new_ones(5, 24), None),
     "attention": lambda x: attention.packed_attention(x.abs().view(1, 9, 1, 3, 8), 0, None)[0],
-    "logsumexp": lambda x: cross_entropy.logsumexp(x[0], 24),
+    "logsumexp": lambda x: cross_entropy.logsumexp(x[0], 24, 0.0),
 }
 
 
@@ -135,13 +134,14 @@ def test_a_value_that_is_not_finite_reaches_the_output(name, dtype):
     [
         lambda: linear.linear(torch.ones(2, 3), torch.ones(4, 5), None),
         lambda: linear.linear(torch.ones(3, 2).T, torch.ones(4, 3), None),
-        lambda: linear.product(torch.ones(2, 3), torch.ones(4, 5), torch.float32),
-        lambda: activation.activate(torch.ones(2, 3, dtype=torch.float16), None, None, False),
-        lambda: activation.activate(torch.ones(2, 3), None, torch.ones(1), False),
-        lambda: norm.add_norm(torch.ones(2, 2, 3), torch.ones(1, 2, 3), None, *NO_DROPOUT, *NO_NORM),
+        lambda: CPU.matmul(torch.ones(2, 3), torch.ones(4, 5), torch.ones(2, 5)),
+        lambda: activation.activate(torch.ones(2, 3, dtype=torch.float16), None, None, 0),
+        lambda: activation.activate(torch.ones(2, 3), None, torch.ones(1), 0),
+        lambda: CPU.activate(torch.ones(2, 3), None, "swiglu"),
+        lambda: norm.Add.apply(torch.ones(2, 2, 3), torch.ones(1, 2, 3), None),
         lambda: attention.attention(torch.ones(1, 4, 1, 8), torch.ones(1, 4, 1, 8), torch.ones(1, 3, 1, 8), 0, None),
         lambda: rope.rope(torch.ones(1, 1, 1, 3, 4), torch.tensor([[-1]]), 1e4, False),
-        lambda: cross_entropy.cross_entropy(torch.ones(2, 3), 4, torch.zeros(2, dtype=torch.int64), 0, None, None),
+        lambda: cross_entropy.cross_entropy(torch.ones(2, 3), 4, 0.0, torch.zeros(2, dtype=torch.int64), 0, None, None),
         lambda: attention.packed_attention(torch.ones(1, 4, 1, 3, 4), 0, torch.zeros(1, 2, dtype=torch.int64)),
     ],
 )
@@ -150,27 +150,34 @@ def test_tensors_that_a_kernel_would_misread_are_refused(call):
         call()
 
 
-def test_every_differentiable_op_passes_pytorchs_own_checks():
+def test_the_ops_pass_pytorchs_own_checks():
     draw, ops = Draw(0), torch.ops.turnout
-    x, vector, weight, qkv = (
-        draw.normal(*shape).requires_grad_() for shape in ((2, 5, 12), (12,), (7, 12), (2, 5, 2, 3, 4))
-    )
+    x, vector, weight, qkv = (draw.normal(*shape) for shape in ((2, 5, 12), (12,), (7, 12), (2, 5, 2, 3, 4)))
     positions = draw.integers(9, 2, 5)
     dropout = (draw.integers(99, 2), positions, torch.tensor(1), 0.2)
     for op, arguments in (
-        (ops.add_norm, (x, x, vector, *dropout, vector, vector, 1e-5, False, torch.float32)),
-        (ops.project_activation, (x, x, vector, False, weight)),
+        (ops.add_norm, (x, x, *dropout, vector, vector, 1e-5, False, torch.float32, False)),
+        (ops.activate, (x, x, vector, 2)),
+        (ops.activate_backward, (x, x, None, vector, 0, x.clone(), x.clone(), None, vector.clone())),
         (ops.linear, (x, weight, None)),
+        (ops.linear_backward, (draw.normal(2, 5, 7), x, weight, True, torch.float32)),
         (ops.rope, (qkv, positions, 1e4, False)),
         (ops.packed_attention, (qkv, 0, None)),
-        (ops.attention, (*(part.detach().requires_grad_() for part in qkv.unbind(3)), 0, None)),
+        (ops.attention, (*qkv.unbind(3), 0, None)),
     ):
-        torch.library.opcheck(
-            op, arguments, test_utils=("test_schema", "test_autograd_registration", "test_faketensor")
-        )
+        torch.library.opcheck(op, arguments, test_utils=("test_schema", "test_faketensor"))
 
 
-def test_a_product_ignores_the_strides_of_axes_of_one_element():
-    left, right = torch.tensor(3.0).expand(1, 1), torch.arange(10.0).as_strided((1, 5), (0, 2))
-    assert torch.equal(linear.product(left, right, torch.float32), left @ right)
-    assert torch.equal(linear.product(right, right.T, torch.float32), right @ right.T)
+def test_a_matmul_ignores_the_strides_of_axes_of_one_element():
+    scalar, row = torch.tensor(3.0).expand(1, 1), torch.arange(10.0).as_strided((1, 5), (0, 2))
+    for left, right in ((scalar, row), (row, row.T)):
+        CPU.matmul(left, right, out := torch.empty(1, right.shape[1]))
+        assert torch.equal(out, left @ right)
+
+
+def test_a_frozen_projection_keeps_no_input_and_gets_no_gradient():
+    x, weight, bias = Draw(0).normal(3, 8).requires_grad_(), Draw(1).normal(5, 8), Draw(2).normal(5).requires_grad_()
+    out = CPU.linear(x, weight, bias)
+    assert out.grad_fn.saved_tensors[0] is None
+    out.sum().backward()
+    torch.testing.assert_close([x.grad, bias.grad], [weight.sum(0).expand(3, 8), torch.full((5,), 3.0)])

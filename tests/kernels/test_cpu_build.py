@@ -11,9 +11,9 @@ import pytest
 import yaml
 
 from tests.support.commands import losses, turnout
+from turnout.api import Unavailable
 from turnout_plugins.kernels.cpu import build
 from turnout_plugins.kernels.cpu.library import Library
-from turnout_plugins.kernels.selection import Unavailable
 
 BUILD = [sys.executable, "-c", "from turnout_plugins.kernels.cpu import build; print(build.built(()))"]
 

@@ -6,12 +6,12 @@ from itertools import product
 import pytest
 import torch
 
-from tests.support.cuda_cases import BF16, FP16, FP32, dropout_arguments
+from tests.support.cuda_cases import BF16, FP16, FP32, Unattended, dropout_site
 from tests.support.cuda_host import cuda_kernels_on
-from tests.support.models import small_shape
-from turnout.api import Device, Precision, UserError
+from tests.support.kernels import CUDA, head
+from turnout.api import AdamRates, AdamState, Device, NormWeights, Precision, Projection, Rotation, UserError
+from turnout.registry.kernels import resolve
 from turnout_plugins.blocks.optimized import Optimized
-from turnout_plugins.kernels import activation, adamw, block_norm, cross_entropy, heads
 
 pytest.importorskip("cuda.bindings.nvrtc")
 from turnout_plugins.kernels.cuda import compiler
@@ -33,23 +33,28 @@ def programs(width, d_mlp, head_dim, vocabulary, *, llama, dtype=BF16, residual=
     def make(*shape, dtype=dtype):
         return torch.zeros(shape, dtype=dtype, requires_grad=True)
 
-    x, branch, gain = make(1, 1, width, dtype=residual), make(1, 1, width), make(width)
-    bias, dropout = None if llama else make(width), dropout_arguments("cpu", 1, 1, rate)
-    up, positions, count = make(1, d_mlp), torch.zeros(1, 1, dtype=torch.int64), width // head_dim
-    shape = small_shape(d_model=width, n_heads=count, **{"n_kv_heads": 8, "positions": "rope"} if llama else {})
-    packed = (count + 2 * shape.n_kv_heads) * head_dim
+    x, branch, dropout = make(1, 1, width, dtype=residual), make(1, 1, width), dropout_site("cpu", 1, 1, rate)
+    norm = NormWeights(make(width), None if llama else make(width), 1e-5, llama)
+    up, down = Projection(make(d_mlp, 8), None if llama else make(d_mlp)), Projection(make(8, d_mlp), None)
+    labels, heads = torch.zeros(1, 1, dtype=torch.int64), width // head_dim
+    qkv, rotation = (
+        (make(1, 1, 8, heads // 8 + 2, head_dim), Rotation(labels, 1e4))
+        if llama
+        else (make(1, 1, heads, 3, head_dim), None)
+    )
     with cuda_kernels_on(recorder := Recorder()):
         outputs = [
-            block_norm.add_norm(True, x, None, None, None, None, None, 0.0, gain, bias, 1e-5, llama, dtype)[1],
-            *block_norm.add_norm(True, x, branch, bias, *dropout, gain, bias, 1e-5, llama, dtype)[:2],
-            block_norm.add_norm(True, x, branch, bias, *dropout, None, None, 0.0, False, dtype)[0],
-            activation.project_activation(up, up if llama else None, None if llama else make(d_mlp), False, up),
-            *heads.project_heads(make(1, 1, 8), make(packed, 8), None if llama else make(packed), positions, shape),
+            *CUDA.add_norm(x, None, None, norm, dtype),
+            *CUDA.add_norm(x, branch, dropout, norm, dtype),
+            CUDA.add(x, branch, dropout),
+            CUDA.mlp(make(1, 8), up, up if llama else None, down, "swiglu" if llama else "gelu"),
+            *CUDA.self_attention(qkv, rotation, Unattended(), None),
         ]
         sum(output.sum() for output in outputs).backward()
-        logits, labels = make(1, vocabulary).detach(), torch.zeros(1, dtype=torch.int64)
-        cross_entropy.cross_entropy(logits, vocabulary, labels, 0, None, torch.ones(()))
-        adamw.adamw(*[[torch.zeros(4)]] * 4, [torch.zeros(())], 0.1, 0.9, 0.9, 0.1, 1e-8, *torch.ones(2))
+        for cap in (None, 30.0):
+            CUDA.cross_entropy(make(1, vocabulary).detach(), head(vocabulary, cap=cap), labels[0], None, torch.ones(()))
+        state = AdamState(*[[torch.zeros(4)]] * 3, [torch.zeros(())])
+        CUDA.adamw(state, [torch.zeros(4)], AdamRates(0.1, 0.9, 0.9, 0.1, 1e-8), *torch.ones(2))
     return list(recorder.programs)
 
 
@@ -96,6 +101,8 @@ def test_the_cache_is_used_and_a_damaged_entry_is_made_again(tmp_path, monkeypat
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine on which the kernels cannot be loaded")
 def test_a_gpu_that_cannot_be_used_gives_the_reference_and_the_reason():
     device, precision = Device("cuda", "any", 2**30, BF16, index=0), Precision()
-    assert re.fullmatch(r"reference \(.+\)", Optimized().resolve(device, precision).kernels_in_use()["add_norm"])
-    with pytest.raises(UserError, match=r"block\.kernels: the native kernels cannot be had"):
-        Optimized(kernels="native").resolve(device, precision)
+    assert re.fullmatch(
+        r"reference \(.+\)", resolve("block", Optimized(), device, precision).kernels_in_use()["add_norm"]
+    )
+    with pytest.raises(UserError, match=r"block\.kernels: 'native' is not available"):
+        resolve("block", Optimized(kernels="native"), device, precision)

@@ -13,14 +13,16 @@ from tests.support.cuda_cases import (
     check_add_norm,
     check_cross_entropy,
     check_rope,
-    dropout_arguments,
+    dropout_site,
     random,
 )
 from tests.support.cuda_host import Host, cuda_kernels_on
+from tests.support.kernels import CUDA
 from tests.support.models import FLOAT64, LLAMA, local_model, random_batch, relative_error, small_shape
 from turnout.api import Device, Mixin, Objective, Precision, dropout_mask, shipped
+from turnout.registry.kernels import resolve
 from turnout_plugins.blocks.optimized import Optimized
-from turnout_plugins.kernels import activation, norm
+from turnout_plugins.kernels import activation
 from turnout_plugins.kernels.cuda.program import parameter_block
 
 
@@ -36,14 +38,14 @@ def test_kernels_match_float64(host, name):
 
 
 def test_dropout_draws_the_reference_mask(host):
-    dropout = dropout_arguments("cpu", 2, 9, 0.3)
-    stream, _, _ = norm.add_norm(None, torch.ones(2, 9, 100), None, *dropout, None, None, 0.0, False, FP32)
+    dropout = dropout_site("cpu", 2, 9, 0.3)
+    stream = CUDA.dropout(torch.ones(2, 9, 100), dropout)
     assert (stream != 0).equal(dropout_mask(*dropout[:3], 100, 0.3))
 
 
 def test_a_tensor_that_starts_inside_a_word_is_read_in_smaller_ones(host):
     up = random("cpu")(BF16, 3 * 64 + 1)[1:].view(3, 64)
-    assert activation.activate(up, None, None, False).equal(activation.activate(up.clone(), None, None, False))
+    assert activation.activate(up, None, None, 0).equal(activation.activate(up.clone(), None, None, 0))
 
 
 def test_a_strided_tensor_is_refused():
@@ -53,7 +55,8 @@ def test_a_strided_tensor_is_refused():
 
 def test_no_rows_give_zero_parameter_gradients(host):
     up, bias = torch.empty(0, 64), torch.ones(64)
-    assert not activation.activate_backward(up, up, None, bias, False)[2].any()
+    activation.activate_backward(up, up, None, bias, 0, None, up, None, grad_bias := torch.empty(64))
+    assert not grad_bias.any()
 
 
 FAULTS = {
@@ -98,8 +101,8 @@ def test_a_removed_barrier_or_bounds_check_is_caught(tmp_path, name):
 @pytest.mark.parametrize("changes", [{}, LLAMA | {"n_kv_heads": 2}], ids=["gpt2", "llama"])
 def test_a_model_resolved_for_a_gpu_matches_float64(host, changes):
     class Planned(Optimized):
-        def resolve(self, device, precision):
-            return super().resolve(Device("cuda", "any", 2**30, BF16, present=False), precision)
+        def with_kernels(self, select, precision):
+            return resolve("block", Optimized(), Device("cuda", "any", 2**30, BF16, present=False), precision)
 
     shape, precision = small_shape(dropout=0.1, **changes), Precision(BF16, BF16, FP32, BF16, FP32)
     models = local_model(shape, Planned(kernels="native"), precision=precision), local_model(shape, precision=FLOAT64)

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.support.models import relative_error
 from turnout.api import IGNORE, Head, Precision
 from turnout.base.hardware import find_device
+from turnout.registry.kernels import resolve
 from turnout_plugins.losses.fused import FusedCrossEntropy
 from turnout_plugins.losses.plain import cross_entropy
 
@@ -17,7 +18,7 @@ EITHER = pytest.mark.parametrize("kernels", ["native", "reference"])
 
 def fused(kernels, dtype=torch.float32):
     """It takes 64 tokens at a time, so that small inputs have several chunks."""
-    loss = FusedCrossEntropy(kernels=kernels).resolve(find_device("cpu"), Precision(dtype)).build()
+    loss = resolve("loss", FusedCrossEntropy(kernels=kernels), find_device("cpu"), Precision(dtype)).build()
     return replace(loss, most_logits=2**12)
 
 

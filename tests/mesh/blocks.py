@@ -5,8 +5,10 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from turnout.api import BlockBuilder, Normal, TorchAttention
+from turnout.api import BlockBuilder, Normal, Output, TorchAttention
+from turnout_plugins.blocks.optimized import Optimized, OptimizedBlock
 from turnout_plugins.blocks.standard import Standard
+from turnout_plugins.losses.plain import TorchCrossEntropy, cross_entropy
 
 
 class Irregular(nn.Module):
@@ -78,3 +80,38 @@ class Failing(Standard):
             return attention(*arguments)
 
         return super().build(shape, layer, attend)
+
+
+class Reporting(OptimizedBlock):
+    """It uses all that the context has, and returns terms from both sides of a branch, some only in its last layer."""
+
+    def __init__(self, shape, layer, attention):
+        super().__init__(shape, layer, attention)
+        self.router, self.last = nn.Linear(shape.d_model, 3), layer == shape.n_layers - 1
+
+    def forward(self, x, context):
+        even = context.tokens % 2 == 0
+        x = super().forward(x + context.embedding * context.own_rows(even)[..., None], context)
+        losses = {"z": self.router(x).logsumexp(-1).square() * (1 + context.step)}
+        return Output(x, losses | ({"size": x.square().mean(-1)} if self.last else {}), {"even": even})
+
+
+class ReportingBuilder(Optimized):
+    reads_embedding = True
+
+    def build(self, shape, layer, attention):
+        return Reporting(shape, layer, attention)
+
+    def logit_cap(self):
+        return 2.0
+
+
+def with_z_loss(hidden, head, labels, grad):
+    lse = head.logits(hidden).logsumexp(1)
+    lse = lse if head.merge is None else head.merge(lse)
+    return Output(cross_entropy(hidden, head, labels, grad), losses={"logit_z": 0.1 * lse.square()})
+
+
+class ZLoss(TorchCrossEntropy):
+    def build(self):
+        return with_z_loss

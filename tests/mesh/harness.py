@@ -11,6 +11,7 @@ from tests.support.models import LLAMA, random_batch, relative_error, small_shap
 from turnout.api import IGNORE, BlockBuilder, LossBuilder, Mixin, Objective, Precision, World
 from turnout.base.hardware import find_device
 from turnout.model.initial import distributions, initialize, model_on_meta
+from turnout.registry.kernels import resolve
 from turnout.training.assembly import recomputed
 from turnout_plugins.blocks.optimized import Optimized
 from turnout_plugins.blocks.standard import Standard
@@ -36,6 +37,8 @@ class Case:
     documents: bool = False
     real_labels: tuple = ()
     """How many labels each of the first rows keeps."""
+    terms: tuple = ()
+    """The names that the block and the loss return."""
     recompute: bool = False
     compile: bool = False
     compiler: str = "inductor"
@@ -58,11 +61,15 @@ def build(case, distributed=True):
     """The mesh, the `GPT` and its initialized sharded model. `distributed` takes FSDP even on a single rank."""
     world = World(1, dist.get_world_size(), dist.get_rank()) if distributed else World()
     device, shape, precision = find_device(case.device, world), case.model_shape, case.precision
-    block, options = case.block.resolve(device, precision), FSDP(**case.mesh if distributed else {})
+    block, options = resolve("block", case.block, device, precision), FSDP(**case.mesh if distributed else {})
     layout = options.layout(world, shape, block.split(shape))
-    mesh = DistributedMesh(options, layout, device) if distributed else options.build(layout, device, precision)
+    mesh = (
+        DistributedMesh(options.cp_rotate, layout, device) if distributed else options.build(layout, device, precision)
+    )
     attention = mesh.wrap_attention(block.attention_backend())
-    gpt = model_on_meta(shape, precision, block, attention, case.loss.resolve(device, precision), device.torch, 0)
+    gpt = model_on_meta(
+        shape, precision, block, attention, resolve("loss", case.loss, device, precision), device.torch, 0
+    )
     initial = distributions(gpt)
     mesh.split(gpt, block.split(shape))
     for layer in gpt.blocks.values():
@@ -88,12 +95,15 @@ def step(case, mesh, model, batch):
 
 def observe(case, distributed=True):
     """What one rank sees of: a step, an evaluation, new weights, a smaller evaluation, and another step."""
-    mesh, _, model = build(case, distributed)
+    mesh, gpt, model = build(case, distributed)
     data = mesh.layout.data
     boxes = {w.name: {"shape": w.shape, "offset": w.offset, "owned": w.owned} for w in model.weights}
 
     def record(key, tensors):
         for weight, tensor in zip(model.weights, tensors, strict=True):
+            if key != "initial" and not weight.trainable:
+                assert not tensor.numel(), "a frozen weight has no gradient"
+                tensor = torch.zeros_like(weight.values)
             boxes[weight.name][key] = tensor.to("cpu", copy=True)
 
     def evaluate(batch):
@@ -113,9 +123,11 @@ def observe(case, distributed=True):
         noise = torch.randn(weight.shape, generator=torch.Generator().manual_seed(len(weight.name)))
         weight.values.add_(weight.part(noise).to(case.device), alpha=0.05)
     losses.append(evaluate(case.batch(3).map(lambda tensor: tensor[:1].repeat_interleave(data.size, 0))) / data.size)
+    gpt.step.fill_(2)
     second, grads = step(case, mesh, model, case.batch(4))
     record("second gradient", grads)
-    return torch.stack([*losses, second]).cpu(), boxes
+    terms = gpt.terms.take()
+    return torch.stack([*losses, second, *(terms.get(name, 0 * first) for name in case.terms)]).cpu(), boxes
 
 
 def observe_all(cases):

@@ -4,8 +4,9 @@ from dataclasses import replace
 from functools import cache
 
 import pytest
+from turnout_speedrun.block import Speedrun
 
-from tests.mesh.blocks import IrregularBuilder
+from tests.mesh.blocks import IrregularBuilder, ReportingBuilder, ZLoss
 from tests.mesh.harness import FAST, GQA, Case, assert_same_as_one_process, build, observe_all, step
 from tests.support.models import relative_error
 from turnout.testing.ranks import run_ranks
@@ -74,6 +75,23 @@ CASES[3] |= {
 }
 CASES[4] |= {"replicate 2 x tp 2": Case({"dp_replicate": 2, "tp": 2}, **FAST)}
 CASES[4] |= {"replicate 2 x shard 2, irregular block": Case({"dp_replicate": 2}, **IRREGULAR)}
+REPORTING = {
+    "block": ReportingBuilder(),
+    "loss": ZLoss(),
+    "terms": ("z", "size", "even", "logit_z"),
+    "real_labels": (0, 1, 7),
+}
+for ranks, layout in [(2, name) for name in LAYOUTS[2]] + [
+    (4, "tp 2 x pp 2"),
+    (4, "cp 2 x tp 2"),
+    (4, "shard 2 x pp 2"),
+]:
+    mesh = LAYOUTS[ranks][layout]
+    sizes = {"n_layers": 4 if "pp_schedule" in mesh else 3, "seq_len": 17}
+    CASES[ranks][f"{layout}, terms"] = Case(
+        mesh | {"reshard": True}, sizes, micro_batch=5, recompute=ranks == 4, **REPORTING
+    )
+    CASES[ranks][f"{layout}, speedrun"] = Case(mesh, GQA | sizes | {"mlp": "gelu"}, Speedrun(), FAST["loss"])
 
 
 @cache

@@ -2,14 +2,16 @@
 
 import random
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from tests.support.attention import dense_attention
-from turnout.api import IGNORE, Mask, unpack
-from turnout_plugins.kernels import activation, adamw, attention, cross_entropy, linear, norm, rope
-from turnout_plugins.kernels.cpu import launch, register_kernels
+from tests.support.kernels import CPU, REFERENCE, cpu_tensors_go_to, head
+from turnout.api import IGNORE, AdamRates, AdamState, DropoutSite, Mask, NormWeights, Projection, Rotation, unpack
+from turnout_plugins.kernels import attention
+from turnout_plugins.kernels.cpu.launches import Launches
 from turnout_plugins.kernels.cpu.library import Library
 
 DTYPES = (torch.float32, torch.bfloat16)
@@ -18,14 +20,9 @@ EMULATED_AVX512 = (f"-I{Path(__file__).with_name('avx512')}", "-D__SSE2__", "-D_
 """Compiler flags for the AVX-512 bf16 code, on intrinsics written in plain C++."""
 
 
-@contextmanager
 def kernels_built_with(flags):
-    """The ops run on a library with these flags, with every product on our tile."""
-    launch.register(Library(flags), DTYPES)
-    try:
-        yield
-    finally:
-        register_kernels.__wrapped__()
+    """The ops run on a library with these flags."""
+    return cpu_tensors_go_to(Launches(Library(flags)))
 
 
 @contextmanager
@@ -96,40 +93,75 @@ def compare(draw, native, reference, arguments, dtype):
         assert_close(actual, expected, dtype, floor=1)
 
 
+def compare_method(draw, call, arguments, dtype):
+    """`call` takes kernels and then the arguments."""
+    compare(draw, partial(call, CPU), partial(call, REFERENCE), arguments, dtype)
+
+
 def add_norm(draw, dtype):
     shape = (draw.size(3), draw.size(70), draw.size(300, least=8))
     parameter, residual = draw.choice([dtype, torch.float32]), draw.choice([dtype, torch.float32])
-    parts = draw.choice(["x branch gain", "x branch gain", "x gain", "x branch", "branch"])
-    x = draw.normal(*shape, dtype=residual) + 2 if "x" in parts else None
-    branch, bias, dropout, gain, shift, rms = None, None, (None, None, None, 0.0), None, None, draw.random() < 0.5
-    if "branch" in parts:
-        branch, bias = draw.normal(*shape, dtype=dtype), draw.maybe(draw.normal(shape[2], dtype=parameter))
-        bits = (draw.integers(2**32, shape[0]), draw.integers(5000, *shape[:2]), draw.integers(50))
-        dropout = draw.maybe((*bits, draw.uniform(0, 0.8))) or dropout
-    if "gain" in parts:
-        gain = draw.normal(shape[2], dtype=parameter)
-        shift = None if rms else draw.maybe(draw.normal(shape[2], dtype=parameter))
-    compare(draw, norm.add_norm, norm.reference, [x, branch, bias, *dropout, gain, shift, 1e-5, rms, dtype], dtype)
+    x, branch, rms = draw.normal(*shape, dtype=residual) + 2, draw.normal(*shape, dtype=dtype), draw.random() < 0.5
+    site = DropoutSite(
+        draw.integers(2**32, shape[0]), draw.integers(5000, *shape[:2]), draw.integers(50), draw.uniform(0, 0.8)
+    )
+    gain, dropout = draw.normal(shape[2], dtype=parameter), draw.maybe(site)
+    shift = None if rms else draw.maybe(draw.normal(shape[2], dtype=parameter))
+
+    def both(kernels, x, branch, gain, shift, dtype):
+        return kernels.add_norm(
+            x, branch, None if branch is None else dropout, NormWeights(gain, shift, 1e-5, rms), dtype
+        )
+
+    call, arguments = draw.choice(
+        [
+            (both, [x, branch, gain, shift, dtype]),
+            (both, [x, branch, gain, shift, dtype]),
+            (both, [x, None, gain, shift, dtype]),
+            (lambda kernels, x, *weights: kernels.norm(x, NormWeights(*weights, 1e-5, rms)), [x, gain, shift]),
+            (lambda kernels, x, branch: kernels.add(x, branch, dropout), [x, branch]),
+            (lambda kernels, branch: kernels.dropout(branch, site), [branch]),
+        ]
+    )
+    compare_method(draw, call, arguments, dtype)
 
 
-def project_activation(draw, dtype):
-    shape = (draw.size(3), draw.size(40), draw.size(300))
-    up, gate = 3 * draw.normal(*shape, dtype=dtype), draw.choice([None, None, 3 * draw.normal(*shape, dtype=dtype)])
-    bias = draw.maybe(draw.normal(shape[2], dtype=draw.choice([dtype, torch.float32])))
-    arguments = [
-        up,
-        gate,
-        bias,
-        draw.random() < 0.5,
-        draw.normal(draw.size(50), shape[2], dtype=dtype) / shape[2] ** 0.5,
-    ]
-    compare(draw, activation.project_activation, activation.reference, arguments, dtype)
+def activate(draw, dtype):
+    shape, kind = (draw.size(3), draw.size(40), draw.size(300)), draw.choice(["gelu", "gelu_tanh", "swiglu", "relu2"])
+    up, gate = 3 * draw.normal(*shape, dtype=dtype), 3 * draw.normal(*shape, dtype=dtype) if kind == "swiglu" else None
+    compare_method(draw, lambda kernels, *inputs: kernels.activate(*inputs, kind), [up, gate], dtype)
+
+
+def mlp(draw, dtype):
+    width, hidden, kind = (
+        draw.size(50, least=8),
+        draw.size(300, least=8),
+        draw.choice(["gelu", "gelu_tanh", "swiglu", "relu2"]),
+    )
+
+    def projection(inputs, outputs):
+        return [draw.normal(outputs, inputs, dtype=dtype) / inputs**0.5, draw.maybe(draw.normal(outputs, dtype=dtype))]
+
+    def call(kernels, x, *weights):
+        up, down, *gate = (Projection(*weights[n : n + 2]) for n in range(0, len(weights), 2))
+        return kernels.mlp(x, up, gate[0] if gate else None, down, kind)
+
+    arguments = [draw.normal(draw.size(3), draw.size(40), width, dtype=dtype), *projection(width, hidden)]
+    compare_method(
+        draw, call, arguments + projection(hidden, width) + projection(width, hidden) * (kind == "swiglu"), dtype
+    )
 
 
 def rotary(draw, dtype):
     qkv = draw.normal(draw.size(3), draw.size(30), draw.size(3), 2 + draw.size(3), 2 * draw.size(40), dtype=dtype)
-    arguments = [qkv, draw.integers(draw.size(5000), *qkv.shape[:2]), draw.choice([1e4, 5e5]), draw.random() < 0.5]
-    compare(draw, rope.rope, rope.reference, arguments, dtype)
+    rotation = Rotation(draw.integers(draw.size(5000), *qkv.shape[:2]), draw.choice([1e4, 5e5]))
+    compare_method(draw, lambda kernels, x: kernels.rope(x, rotation), [qkv.flatten(2, 3).clone()], dtype)
+
+    def packed(qkv):
+        rotated = REFERENCE.rope(qkv[:, :, :, :-1].flatten(2, 3), rotation).unflatten(2, (qkv.shape[2], -1))
+        return torch.cat([rotated, qkv[:, :, :, -1:]], dim=3)
+
+    compare(draw, lambda qkv: CPU.rope(qkv, rotation), packed, [qkv], dtype)
 
 
 def projection(draw, dtype):
@@ -138,10 +170,10 @@ def projection(draw, dtype):
         draw.normal(draw.size(2), draw.size(200), inputs, dtype=dtype),
         draw.normal(outputs, inputs, dtype=dtype),
     )
-    compare(draw, linear.linear, linear.reference, [x, weight, draw.maybe(draw.normal(outputs, dtype=dtype))], dtype)
+    compare(draw, CPU.linear, REFERENCE.linear, [x, weight, draw.maybe(draw.normal(outputs, dtype=dtype))], dtype)
 
 
-def product(draw, dtype):
+def matmul(draw, dtype):
     """One size is large, to cross the blocks into which each is cut."""
     rows, depth, columns = draw.sample([draw.size(4000), draw.size(1000), draw.size(40)], 3)
     left, right = (
@@ -149,10 +181,11 @@ def product(draw, dtype):
         for m, n in ((rows, depth), (depth, columns))
     )
     expected, total = left.double() @ right.double(), draw.normal(rows, columns)
-    assert_close(linear.product(left, right, dtype), expected, dtype, floor=1)
-    assert_close(linear.product(left, right, torch.float32), expected, torch.float32, floor=1)
+    for out in (torch.empty(rows, columns, dtype=dtype), torch.empty(rows, columns)):
+        CPU.matmul(left, right, out)
+        assert_close(out, expected, out.dtype, floor=1)
     expected += total
-    linear.product_into(left, right, total, True)
+    CPU.matmul(left, right, total, add=True)
     assert_close(total, expected, torch.float32, floor=1)
 
 
@@ -190,12 +223,13 @@ def score(draw, dtype):
     logits = 3 * draw.normal(rows, size + draw.choice([0, 1, 47]), dtype=dtype)
     logits[:, size:] = torch.nan
     labels = draw.integers(size + 2 * first_id, rows).masked_fill(draw.integers(5, rows) == 0, IGNORE)
-    lse = cross_entropy.logsumexp(logits, size)
-    assert_close(lse, cross_entropy.logsumexp_reference(logits.double(), size), torch.float32, floor=1)
+    rows = head(size, first_id, draw.choice([None, 4.0, 30.0]))
+    lse = CPU.logsumexp(logits, rows)
+    assert_close(lse, REFERENCE.logsumexp(logits.double(), rows), torch.float32, floor=1)
 
-    arguments = [logits, size, labels, first_id, draw.choice([None, lse + 0.5]), draw.maybe(torch.tensor(0.37))]
+    arguments = [logits, rows, labels, draw.choice([None, lse + 0.5]), draw.maybe(torch.tensor(0.37))]
     wide = list(map(widened, arguments))
-    assert_close(cross_entropy.cross_entropy(*arguments), cross_entropy.reference(*wide), torch.float32, floor=1)
+    assert_close(CPU.cross_entropy(*arguments), REFERENCE.cross_entropy(*wide), torch.float32, floor=1)
     assert_close(logits.nan_to_num(1), wide[0].nan_to_num(1), dtype, floor=0.01)
 
 
@@ -204,15 +238,19 @@ def update(draw, _):
     values, grads, first, second = ([draw.normal(size) for size in sizes] for _ in range(4))
     tensors = [values, grads, first, [x.square() for x in second], [draw.integers(100).float() for _ in sizes]]
     expected = [[x.clone() for x in part] for part in tensors]
-    options = (0.1, 0.9, 0.95, draw.choice([0.0, 0.1]), 1e-8, torch.tensor(3.0), torch.tensor(draw.random() < 0.2))
-    adamw.adamw(*tensors, *options)
-    adamw.reference(*expected, *options)
+    options = (
+        AdamRates(0.1, 0.9, 0.95, draw.choice([0.0, 0.1]), 1e-8),
+        torch.tensor(3.0),
+        torch.tensor(draw.random() < 0.2),
+    )
+    for kernels, (values, grads, *state) in ((CPU, tensors), (REFERENCE, expected)):
+        kernels.adamw(AdamState(values, *state), grads, *options)
     for index in (0, 2, 3, 4):
         for actual, wanted in zip(tensors[index], expected[index], strict=True):
             assert_close(actual, wanted.double(), torch.float32, floor=1)
 
 
-CASES = (add_norm, project_activation, rotary, projection, product, attend, attend_packed, score, update)
+CASES = (add_norm, activate, mlp, rotary, projection, matmul, attend, attend_packed, score, update)
 
 
 def run_case(case, seed):

@@ -13,7 +13,8 @@ from turnout.base.hardware import find_device
 from turnout.recipe.recipe import load_recipe
 from turnout.training.assembly import assemble
 from turnout.training.plan import make_plan
-from turnout.training.step import train_step, validation_loss
+from turnout.training.step import train_step
+from turnout.training.validation import validation_loss
 from turnout_plugins.optimizers.adamw import AdamW
 
 

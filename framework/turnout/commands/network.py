@@ -1,13 +1,15 @@
 """A trained model in the memory of one device, for generation."""
 
 import torch
+from torch import Tensor
 
 from turnout.commands.opening import Opened, check_fits
 from turnout.contracts.block import STANDARD_LAYOUT
 from turnout.contracts.weight import Weight
 from turnout.model.generation.decoding import Network
 from turnout.model.generation.kv_cache import DecodingAttention
-from turnout.model.initial import model_on_meta
+from turnout.model.initial import give_memory, model_on_meta
+from turnout.registry.kernels import resolve
 
 
 def load_network(opened: Opened) -> Network:
@@ -15,17 +17,19 @@ def load_network(opened: Opened) -> Network:
     precision = recipe.precision.options.build(opened.device)
     remedy = "Use a larger device, or precision.dtype=bf16."
     check_fits(opened.device, opened.shape.matrix_weights, precision.parameter.itemsize, remedy)
-    block = recipe.block.options.resolve(opened.device, precision)
+    block = resolve("block", recipe.block.options, opened.device, precision, recipe.registry)
     attention = DecodingAttention(block.attention_backend())
     gpt = model_on_meta(opened.shape, precision, block, attention, recipe.loss.options, device, recipe.settings.seed)
-    boxes = []
-    for name, meta in gpt.named_parameters():
+
+    def allocate(name: str, meta: Tensor) -> Tensor:
         # A standard block would cast its matrices again for each token.
         multiplied = block.layout == STANDARD_LAYOUT and name.startswith("blocks.") and meta.ndim == 2
         dtype = precision.compute if multiplied and precision.parameter == torch.float32 else precision.parameter
-        values = torch.empty(meta.shape, dtype=dtype, device=device)
-        torch.utils.swap_tensors(meta, torch.nn.Parameter(values, requires_grad=False))
-        boxes.append(Weight(name, tuple(meta.shape), meta, (0,) * meta.ndim))
-    opened.model.check_parameters([box.name for box in boxes])
-    opened.model.load(boxes)
+        return torch.empty(meta.shape, dtype=dtype, device=device)
+
+    give_memory(gpt.requires_grad_(False), allocate)
+    gpt.step.fill_(opened.state.step if opened.state else 0)
+    weights = [Weight(name, tuple(values.shape), values, (0,) * values.ndim) for name, values in gpt.named_parameters()]
+    opened.model.check_parameters([weight.name for weight in weights])
+    opened.model.load(weights)
     return Network(gpt.eval(), gpt.projection.to(precision.compute), block)

@@ -15,8 +15,8 @@ from turnout.base.hardware import Device, World, find_device
 from turnout.checkpoints.format import State
 from turnout.checkpoints.origin import open_pretrained
 from turnout.checkpoints.pretrained import Pretrained, is_run, open_run
-from turnout.contracts.block import STANDARD_LAYOUT
 from turnout.contracts.shape import ModelShape
+from turnout.model.block import BlockBuilder
 from turnout.recipe.document import Node, Origin, read_override
 from turnout.recipe.merging import BASE
 from turnout.recipe.recipe import RECORD, Recipe, load_recipe
@@ -99,8 +99,8 @@ def naming_plugins(state: State | None, overrides: Sequence[str]) -> Iterator[No
 def _recorded(state: State) -> dict[str, Any]:
     """The settings that decide what the model computes, and on which data it was validated."""
     recipe = state.recipe
-    # Under the standard layout a block's options only choose kernels, and this machine may have others.
-    block = recipe["block"]["name"] if state.block_layout == STANDARD_LAYOUT else recipe["block"]
+    # This machine may have other kernels.
+    block = {key: value for key, value in recipe["block"].items() if key not in BlockBuilder.kernel_options}
     data = {key: recipe["data"][key] for key in _RECORDED_DATA if key in recipe["data"]}
     return {"seed": recipe["seed"], "block": block, "precision": recipe["precision"], "data": data}
 

@@ -84,11 +84,26 @@ class Context:
     stream_positions: Tensor
     """(batch, rows): the position of each row of the residual stream, for dropout.
 
-    These are `positions`, or this rank's part of them where the stream is split between the branches.
+    These are `positions`, or this rank's part of them where tensor parallelism divides the residual stream.
     """
     mask: Mask
     dtype: torch.dtype
-    """The dtype of matrix products. Autocast is set to it, so plain PyTorch code need not look."""
+    """The dtype of matmuls. Autocast is set to it, so plain PyTorch code need not look."""
     keys: Tensor | None = None
     """(batch,): dropout keys, or None for no dropout."""
     cache: Cache | None = None
+    tokens: Tensor | None = None
+    """(batch, length): the id of each token that attention sees."""
+    step: Tensor | None = None
+    """0-dim int64: the step that is being trained, counted from 1. Outside training, the last one that was."""
+    embedding: Tensor | None = None
+    """(batch, rows, d_model): the residual stream before the first block, if the builder sets `reads_embedding`."""
+    labeled: Tensor | None = None
+    """(batch, length): whether each token has a loss, which padding never has. None in generation."""
+    first_row: int = 0
+    """Where this rank's rows of the residual stream start among the tokens."""
+
+    def own_rows(self, x: Tensor) -> Tensor:
+        """The part of a (batch, length, ...) tensor, such as `tokens`, that goes with the residual stream's rows."""
+        rows = self.stream_positions.shape[1]
+        return x if x.shape[1] == rows else x[:, self.first_row : self.first_row + rows]

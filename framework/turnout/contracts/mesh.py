@@ -1,4 +1,4 @@
-"""A mesh builder gets the world, and gives the meshes and how to apply them. It knows no block class."""
+"""What a mesh gives the core: its arithmetic, and a model that runs on it."""
 
 from __future__ import annotations
 
@@ -6,23 +6,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from turnout.base.arithmetic import portion
-from turnout.base.hardware import Device, World
-from turnout.contracts.attention import AttentionBackend
+from turnout.base.hardware import World
 from turnout.contracts.batch import Batch
-from turnout.contracts.block import Split
 from turnout.contracts.mixin import Mixin
-from turnout.contracts.options import Options
-from turnout.contracts.precision import Precision
-from turnout.contracts.shape import ModelShape
 from turnout.contracts.weight import Weight
-
-if TYPE_CHECKING:
-    from turnout.model.gpt import GPT
 
 
 @dataclass(frozen=True)
@@ -89,40 +80,11 @@ class ShardedModel(ABC):
 
     @abstractmethod
     def forward_backward(self, batches: Sequence[Batch], objective: Objective) -> tuple[Tensor, list[Tensor]]:
-        """The loss share, and for each weight its box of the fp32 gradient, summed over the global batch.
+        """The loss share, and for each weight its shard of the fp32 gradient, summed over the global batch.
 
-        The gradients are the caller's to change, and are not kept.
+        The gradients are the caller's to change, and are not kept. A frozen weight's has no elements.
         """
 
     @abstractmethod
     def forward(self, batches: Sequence[Batch]) -> Tensor:
         """The loss share alone, without autograd."""
-
-
-class Mesh(ABC):
-    """A layout on live processes. Assembly calls these methods in this order."""
-
-    layout: Layout
-
-    def wrap_attention(self, backend: AttentionBackend) -> AttentionBackend:
-        """The back end that blocks get, which reaches the keys and values that other ranks hold."""
-        return backend
-
-    def split(self, model: GPT, split: Split | None) -> None:  # noqa: B027 (most meshes divide no features)
-        """Divide the model's features, in place, while its parameters are on the meta device."""
-
-    @abstractmethod
-    def shard(self, model: GPT) -> ShardedModel:
-        """Give this rank's parameters memory, left uninitialized, under `model.precision`."""
-
-
-class MeshBuilder(Options):
-    """The contract of the `mesh` kind."""
-
-    @abstractmethod
-    def layout(self, world: World, shape: ModelShape, split: Split | None) -> Layout:
-        """Pure arithmetic, for any cluster. Raises `UserError` for a layout that cannot work."""
-
-    @abstractmethod
-    def build(self, layout: Layout, device: Device, precision: Precision) -> Mesh:
-        """The mesh. With more than one rank, the default process group is already up."""

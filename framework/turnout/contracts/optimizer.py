@@ -1,4 +1,4 @@
-"""An optimizer gets each rank's boxes of the weights as plain tensors, so it works on every mesh."""
+"""An optimizer gets each rank's shards of the weights as plain tensors, so it works on every mesh."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from turnout.contracts.weight import Weight
 
 class Optimizer(ABC):
     state: dict[str, dict[str, Tensor]]
-    """Named tensors for each weight, by its name. Each is 0-dim or has the shape of the weight's box.
+    """Named tensors for each weight, by its name. Each is 0-dim or has the shape of the weight's shard.
 
     They exist from the start: checkpoints save them, and load into them in place.
     """

@@ -19,7 +19,7 @@ class Precision:
     """The dtypes of a run. Stored weights, optimizer state, norm statistics and the loss are always fp32."""
 
     compute: torch.dtype = torch.float32
-    """Matrix products."""
+    """Matmuls."""
     parameter: torch.dtype = torch.float32
     """Parameters as the model's forward pass sees them."""
     reduction: torch.dtype = torch.float32

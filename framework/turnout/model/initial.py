@@ -1,7 +1,7 @@
 """Building a model without memory, and giving each element of its weights a value that no mesh can change."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 
@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from turnout.base.errors import UserError
 from turnout.contracts.attention import AttentionBackend
-from turnout.contracts.block import BlockBuilder
 from turnout.contracts.loss import LossBuilder
 from turnout.contracts.precision import Precision
 from turnout.contracts.shape import ModelShape
 from turnout.contracts.weight import Weight
+from turnout.model.block import BlockBuilder
 from turnout.model.gpt import GPT
 from turnout.model.layers import Normal
 from turnout.model.random import fold, named_key
@@ -35,7 +35,7 @@ def model_on_meta(
 ) -> GPT:
     """A model whose parameters have no memory yet, and whose buffers are on the device."""
     with parameters_on_meta(seed):
-        model = GPT(shape, precision, block, attention, loss.build())
+        model = GPT(shape, precision, block, attention, loss)
     place_buffers(model, device)
     return model
 
@@ -53,6 +53,18 @@ def parameters_on_meta(seed: int = 0) -> Iterator[None]:
     with hook, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         yield
+
+
+def give_memory(module: nn.Module, allocate: Callable[[str, nn.Parameter], Tensor]) -> None:
+    """Replace each of a module's meta parameters with one that holds `allocate(name, parameter)`. Ties are kept."""
+    real = {
+        meta: nn.Parameter(allocate(name, meta), meta.requires_grad)
+        for name, meta in module.named_parameters()
+        if meta.is_meta
+    }
+    for holder in module.modules():
+        for name, parameter in list(holder.named_parameters(recurse=False, remove_duplicate=False)):
+            setattr(holder, name, real.get(parameter, parameter))
 
 
 def place_buffers(model: GPT, device: torch.device) -> None:
@@ -88,7 +100,7 @@ def distributions(model: GPT) -> dict[str, Normal]:
 
 
 def initialize(weight: Weight, distribution: Normal, seed: int) -> None:
-    """Fill a rank's box. Each element depends only on the seed, the name, and its index in the whole."""
+    """Fill a rank's shard. Each element depends only on the seed, the name, and its index in the whole."""
     if not distribution.std or not weight.values.numel():
         weight.values.fill_(distribution.mean)
         return

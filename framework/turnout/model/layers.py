@@ -1,15 +1,14 @@
-"""The layers that blocks are made of, in plain PyTorch. Every kernel is checked against these."""
+"""The layers that blocks are made of. Each owns its parameters, and leaves the computing to the run's kernels."""
 
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
+from turnout.base.internals import has_hooks
 from turnout.contracts.batch import Context
 from turnout.contracts.shape import ModelShape
-from turnout.model.random import fold
+from turnout.model.kernels import REFERENCE, ActivationKind, DropoutSite, Kernels, NormWeights, Projection, Rotation
 
 
 @dataclass(frozen=True)
@@ -20,13 +19,27 @@ class Normal:
     std: float = 0.0
 
 
-def widen(x: Tensor) -> Tensor:
-    """`x` in fp32 or wider, the precision of statistics, angles and losses."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+class Layer(nn.Module):
+    """A module that is handed the run's kernels. Until then it runs on the references."""
+
+    kernels: Kernels = REFERENCE
 
 
-class Linear(nn.Linear):
-    """A projection whose weights start with a given standard deviation."""
+def is_plain(layer: nn.Module, kind: type[Layer]) -> bool:
+    """Whether nothing has replaced, wrapped or hooked a layer, so that it may be fused with those around it."""
+    return (
+        isinstance(layer, kind)
+        and type(layer).forward is kind.forward
+        and "forward" not in layer.__dict__
+        and not has_hooks(layer)
+    )
+
+
+class Linear(Layer, nn.Linear):
+    """A projection whose weights start with a given standard deviation. A block's `nn.Linear` becomes one."""
+
+    adds_bias = True
+    """Of the tensor-parallel ranks whose outputs are summed, only one adds it."""
 
     def __init__(self, inputs: int, outputs: int, *, bias: bool, std: float) -> None:
         super().__init__(inputs, outputs, bias=bias)
@@ -37,92 +50,112 @@ class Linear(nn.Linear):
         if not self.weight.is_meta:
             super().reset_parameters()
 
-
-class Norm(nn.Module):
-    """LayerNorm or RMSNorm, as the shape says, with fp32 statistics for any input and parameter dtype."""
-
-    def __init__(self, shape: ModelShape) -> None:
-        super().__init__()
-        self.rms, self.eps = shape.norm == "rmsnorm", shape.norm_eps
-        self.weight = nn.Parameter(torch.empty(shape.d_model))
-        self.bias = nn.Parameter(torch.empty(shape.d_model)) if shape.bias and not self.rms else None
-        self.initial = {"weight": Normal(mean=1.0), "bias": Normal()}
+    def projection(self) -> Projection:
+        return Projection(self.weight, self.bias if self.adds_bias else None)
 
     def forward(self, x: Tensor) -> Tensor:
-        """(..., d_model) to the same shape and dtype."""
-        wide, gain = widen(x), widen(self.weight)
-        if self.rms:
-            return F.rms_norm(wide, gain.shape, gain, self.eps).to(x.dtype)
-        shift = None if self.bias is None else widen(self.bias)
-        return F.layer_norm(wide, gain.shape, gain, shift, self.eps).to(x.dtype)
+        """(..., inputs) to (..., outputs)."""
+        return self.kernels.linear(x, self.weight, self.bias if self.adds_bias else None)
 
 
-def dropout_mask(keys: Tensor, positions: Tensor, site: Tensor | int, width: int, rate: float) -> Tensor:
-    """Which features are kept, as (batch, rows, width) booleans, from (batch,) keys and (batch, rows) positions."""
-    rows = fold(fold(keys, site)[:, None], positions)
-    return fold(rows[..., None], torch.arange(width, device=keys.device)) >= int(rate * 2**32)
+class Norm(Layer):
+    """LayerNorm or RMSNorm, as the shape says, with fp32 statistics for any input and parameter dtype.
 
-
-class Dropout(nn.Module):
-    """Dropout whose mask depends only on the sample, the site, the position and the feature.
-
-    Each use in a model has its own `site`. It is held as a tensor so that all layers share one compiled graph.
+    `width` is `d_model` unless it is given, as `head_dim` for a norm of each head.
     """
 
+    def __init__(self, shape: ModelShape, width: int | None = None) -> None:
+        super().__init__()
+        self.rms, self.eps, width = shape.norm == "rmsnorm", shape.norm_eps, width or shape.d_model
+        self.weight = nn.Parameter(torch.empty(width))
+        self.bias = nn.Parameter(torch.empty(width)) if not self.rms and shape.bias else None
+        self.initial = {"weight": Normal(mean=1.0), "bias": Normal()}
+
+    def weights(self) -> NormWeights:
+        return NormWeights(self.weight, self.bias, self.eps, self.rms)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """(..., width) to the same shape and dtype."""
+        return self.kernels.norm(x, self.weights())
+
+    def fork(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+        """The residual stream to go on with, and its norm for a branch. One kernel then adds their two gradients."""
+        if is_plain(self, Norm):
+            return self.kernels.add_norm(x, None, None, self.weights(), context.dtype)
+        return x, self(x)
+
+
+class _Dropping(Layer):
     site: Tensor
 
     def __init__(self, rate: float, site: int) -> None:
         super().__init__()
         self.rate = rate
+        # A tensor, so that all layers share one compiled graph.
         self.register_buffer("site", torch.tensor(site), persistent=False)
+
+    def _site(self, context: Context) -> DropoutSite | None:
+        if context.keys is None or not self.rate:
+            return None
+        return DropoutSite(context.keys, context.stream_positions, self.site, self.rate)
+
+
+class Dropout(_Dropping):
+    """Dropout whose mask depends only on the sample, the site, the position and the feature.
+
+    Each use in a model has its own `site`.
+    """
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         """(batch, rows, width) to the same shape and dtype."""
-        if context.keys is None or not self.rate:
-            return x
-        kept = dropout_mask(context.keys, context.stream_positions, self.site, x.shape[-1], self.rate)
-        return x * kept * (1 / (1 - self.rate))
+        site = self._site(context)
+        return x if site is None else self.kernels.dropout(x, site)
 
 
-def rotary_angles(positions: Tensor, head_dim: int, theta: float) -> Tensor:
-    """(batch, length) positions to (batch, length, head_dim / 2) fp32 angles."""
-    exponents = torch.arange(0, head_dim, 2, device=positions.device, dtype=torch.float32) / head_dim
-    return positions[..., None] * (1 / theta**exponents)
+class Residual(_Dropping):
+    """Adds a branch's output to the residual stream, after dropout as `Dropout(rate, site)` applies it."""
+
+    def forward(self, x: Tensor, branch: Tensor, context: Context) -> Tensor:
+        """The new (batch, rows, d_model) residual stream, in the dtype of `x`."""
+        return self.kernels.add(x, branch, self._site(context))
+
+    def with_norm(self, x: Tensor, branch: Tensor, norm: Norm, context: Context) -> tuple[Tensor, Tensor]:
+        """The same, and in the same pass its norm for the next branch."""
+        if is_plain(self, Residual) and is_plain(norm, Norm):
+            return self.kernels.add_norm(x, branch, self._site(context), norm.weights(), context.dtype)
+        x = self(x, branch, context)
+        return x, norm(x)
 
 
-def rotate(x: Tensor, angles: Tensor) -> Tensor:
-    """Rotary positions on (batch, length, heads, head_dim): feature `i` pairs with `i + head_dim / 2`."""
-    first, second = widen(x).chunk(2, dim=-1)
-    cos, sin = angles.cos()[:, :, None], angles.sin()[:, :, None]
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
+class Rotary(Layer):
+    """Rotary positions, if the shape has them."""
 
-
-class Embedding(nn.Module):
-    """A table with a row for each token or position."""
-
-    in_place = False
-    """Whether the backward pass adds each row's gradient straight to an fp32 `weight.grad`. Autograd would first
-    spread the rows over a table of zeros, at the moment when a step holds the most memory."""
-
-    def __init__(self, rows: int, shape: ModelShape) -> None:
+    def __init__(self, shape: ModelShape) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(rows, shape.d_model))
-        self.initial = {"weight": Normal(std=shape.init_std)}
+        self.theta = shape.rope_theta if shape.positions == "rope" else None
 
-    def forward(self, ids: Tensor) -> Tensor:
-        """(...) ids to (..., d_model), in fp32 or wider so that repeated ids' gradients add up exactly."""
-        learning = self.weight.requires_grad and torch.is_grad_enabled()
-        if learning and self.in_place:
-            rows = widen(F.embedding(ids, self.weight.detach())).requires_grad_()
-            rows.register_hook(partial(self._add_gradient, ids))
-            return rows
-        if learning and ids.is_cpu and self.weight.itemsize < 4:
-            # The CPU's backward sums in the table's dtype, where CUDA's sums in fp32.
-            used, index = ids.unique(return_inverse=True)
-            return F.embedding(index, widen(F.embedding(used, self.weight)))
-        return widen(F.embedding(ids, self.weight))
+    def rotation(self, context: Context) -> Rotation | None:
+        return None if self.theta is None else Rotation(context.positions, self.theta)
 
-    def _add_gradient(self, ids: Tensor, grad: Tensor) -> None:
-        if self.weight.grad is None:
-            self.weight.grad = grad.new_zeros(self.weight.shape)
-        self.weight.grad.index_add_(0, ids.flatten(), grad.flatten(0, -2))
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        """(batch, length, heads, head_dim) queries or keys to the same shape and dtype."""
+        rotation = self.rotation(context)
+        return x if rotation is None else self.kernels.rope(x, rotation)
+
+
+class _Gelu(Layer, nn.GELU):
+    def forward(self, x: Tensor) -> Tensor:
+        kind: ActivationKind = "gelu_tanh" if self.approximate == "tanh" else "gelu"
+        return self.kernels.activate(x, None, kind)
+
+
+_ADOPTED: dict[type[nn.Module], type[Layer]] = {nn.Linear: Linear, nn.GELU: _Gelu}
+
+
+def use_kernels(module: nn.Module, kernels: Kernels) -> None:
+    """Hand the kernels to each layer in a module, and adopt those of PyTorch's own that have a counterpart."""
+    for part in module.modules():
+        # In place, so that hooks and references to the module stay good.
+        part.__class__ = _ADOPTED.get(type(part), type(part))
+        if isinstance(part, Layer):
+            part.kernels = kernels

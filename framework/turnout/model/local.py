@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from turnout.base import internals
 from turnout.contracts.batch import Batch
 from turnout.contracts.mesh import Objective, ShardedModel
 from turnout.contracts.weight import Weight
 from turnout.model.gpt import GPT
+from turnout.model.initial import give_memory
 
 
 class LocalModel(ShardedModel):
@@ -29,16 +31,14 @@ class LocalModel(ShardedModel):
             )
             for name, meta in model.named_parameters()
         ]
-        self._parameters = [nn.Parameter(w.values.to(model.precision.parameter)) for w in self.weights]
+        stored = {weight.name: weight.values for weight in self.weights}
+        give_memory(model, lambda name, _: stored[name].to(model.precision.parameter))
+        self._parameters = list(model.parameters())
         if model.precision.reduction == torch.float32:
             # Kernels that can write a gradient in fp32 then do so, and it is never cast.
             for parameter in self._parameters:
                 parameter.grad_dtype = torch.float32
         model.add_rows_in_place(device.type)
-        replacements = dict(zip(model.parameters(), self._parameters, strict=True))
-        for module in model.modules():
-            for name, meta in list(module.named_parameters(recurse=False)):
-                setattr(module, name, replacements[meta].requires_grad_(meta.requires_grad))
 
     def forward_backward(self, batches: Sequence[Batch], objective: Objective) -> tuple[Tensor, list[Tensor]]:
         self.refresh()
@@ -64,7 +64,7 @@ class LocalModel(ShardedModel):
     def refresh(self) -> None:
         """Bring the working copies up to date. In fp32 they are the weights themselves."""
         if self.model.precision.parameter != torch.float32:
-            torch._foreach_copy_(list(self._parameters), [weight.values for weight in self.weights])
+            internals.foreach_copy_(list(self._parameters), [weight.values for weight in self.weights])
 
     def _set_mode(self, *, training: bool) -> None:
         # Visiting every module costs a small model a few percent of its step.
@@ -75,8 +75,9 @@ class LocalModel(ShardedModel):
         """Move the parameters' gradients into fp32 totals, through the dtype that a reduction would have."""
         reduction, first = self.model.precision.reduction, not totals
         for index, parameter in enumerate(self._parameters):
-            grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            parameter.grad = None
+            grad, parameter.grad = parameter.grad, None
+            if grad is None:
+                grad = parameter.new_zeros(parameter.shape if parameter.requires_grad else 0)
             if reduction != torch.float32:
                 grad = grad.to(reduction)
             if first:

@@ -8,21 +8,23 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from turnout.base.errors import UserError
-from turnout.contracts.block import BlockBuilder
 from turnout.contracts.logger import LoggerBuilder
 from turnout.contracts.loss import LossBuilder
-from turnout.contracts.mesh import MeshBuilder
 from turnout.contracts.mixin import MixinBuilder
 from turnout.contracts.optimizer import OptimizerBuilder
 from turnout.contracts.options import Options, locate
 from turnout.contracts.partitioner import PartitionerBuilder
 from turnout.contracts.precision import PrecisionPolicy
 from turnout.contracts.schedule import Schedule
+from turnout.model.block import BlockBuilder
+from turnout.model.mesh import MeshBuilder
+from turnout.model.selection import WithKernels
 from turnout.recipe.document import Node, Origin
 from turnout.recipe.merging import as_component, as_list, find_recipe, merged
 from turnout.recipe.settings import Settings
 from turnout.recipe.validation import key_paths, validate
 from turnout.registry.discovery import Offer, Registry
+from turnout.registry.kernels import candidates
 
 Chosen = TypeVar("Chosen", bound=Options, covariant=True)
 
@@ -132,7 +134,13 @@ def choose(kind: str, node: Node, registry: Registry) -> Choice[Any]:
     if options and not model.model_fields:
         key, option = next(iter(options.items()))
         raise option.error(f"{kind}.{key}", f"unknown key. The {kind} '{offer.component.name}' has no options.")
-    return Choice(offer, validate(model, replace(node, content=options), kind, list(key_paths(Settings))))
+    validated = validate(model, replace(node, content=options), kind, list(key_paths(Settings)))
+    for key in validated.kernel_options if isinstance(validated, WithKernels) else ():
+        try:
+            candidates(getattr(validated, key), registry)
+        except UserError as error:
+            raise options.get(key, node).error(f"{kind}.{key}", str(error)) from error
+    return Choice(offer, validated)
 
 
 def _load_plugins(node: Node) -> tuple[tuple[str, ...], Registry]:

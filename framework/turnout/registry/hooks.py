@@ -30,7 +30,7 @@ class Hooks:
 
     @_hookspec
     def turnout_precision(self) -> Iterable[Component]:
-        """Precision policies: the dtypes of products, parameters, reductions and the residual stream."""
+        """Precision policies: the dtypes of matmuls, parameters, reductions and the residual stream."""
         raise NotImplementedError
 
     @_hookspec
@@ -41,6 +41,11 @@ class Hooks:
     @_hookspec
     def turnout_block(self) -> Iterable[Component]:
         """Blocks: the layer that a model repeats."""
+        raise NotImplementedError
+
+    @_hookspec
+    def turnout_kernels(self) -> Iterable[Component]:
+        """Kernels: how the fused operations of blocks, losses and optimizers are computed."""
         raise NotImplementedError
 
     @_hookspec
@@ -82,8 +87,9 @@ class Hooks:
 CONTRACTS = {
     "precision": "turnout.contracts.precision:PrecisionPolicy",
     "mixin": "turnout.contracts.mixin:MixinBuilder",
-    "block": "turnout.contracts.block:BlockBuilder",
-    "mesh": "turnout.contracts.mesh:MeshBuilder",
+    "block": "turnout.model.block:BlockBuilder",
+    "kernels": "turnout.model.kernels:Kernels",
+    "mesh": "turnout.model.mesh:MeshBuilder",
     "partitioner": "turnout.contracts.partitioner:PartitionerBuilder",
     "loss": "turnout.contracts.loss:LossBuilder",
     "optimizer": "turnout.contracts.optimizer:OptimizerBuilder",

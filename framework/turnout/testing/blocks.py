@@ -9,10 +9,12 @@ from torch import Tensor, nn
 from turnout.base.hardware import find_device
 from turnout.contracts.attention import Attention, AttentionBackend
 from turnout.contracts.batch import Context, Mask
-from turnout.contracts.block import STANDARD_LAYOUT, BlockBuilder
+from turnout.contracts.block import STANDARD_LAYOUT
 from turnout.contracts.precision import Precision
 from turnout.contracts.shape import ModelShape
 from turnout.model.attention import TorchAttention
+from turnout.model.block import BlockBuilder
+from turnout.registry.kernels import resolve
 from turnout.testing.fixtures import (
     SHAPES,
     TOLERANCE,
@@ -128,7 +130,7 @@ def _cases(
     builder: BlockBuilder, backend: AttentionBackend | None = None
 ) -> Iterator[tuple[nn.Module, Tensor, Context]]:
     """A block in fp32 for each family of model, with an input and a context."""
-    builder = builder.resolve(find_device("cpu"), Precision())
+    builder = resolve("block", builder, find_device("cpu"), Precision())
     for shape in SHAPES:
         block = _scramble(builder.build(shape, 0, Attention(backend or builder.attention_backend(), 0)))
         batch = random_batch(shape)

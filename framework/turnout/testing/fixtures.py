@@ -8,14 +8,15 @@ from torch import Tensor
 
 from turnout.base.hardware import find_device
 from turnout.contracts.batch import Batch
-from turnout.contracts.block import BlockBuilder
 from turnout.contracts.loss import LossBuilder
 from turnout.contracts.precision import Precision
 from turnout.contracts.shape import ModelShape
+from turnout.model.block import BlockBuilder
 from turnout.model.initial import distributions, initialize, model_on_meta
 from turnout.model.local import LocalModel
 from turnout.recipe.merging import built_in_recipes
 from turnout.recipe.recipe import Recipe, load_recipe
+from turnout.registry.kernels import resolve
 
 LLAMA: dict[str, Any] = {
     "norm": "rmsnorm",
@@ -59,8 +60,8 @@ def local_model(
 ) -> LocalModel:
     """An initialized model in this process, by default the reference one. Its `.model` is the `GPT`."""
     found, precision = find_device(device), precision or Precision()
-    block = (block or reference().block.options).resolve(found, precision)
-    loss = (loss or reference().loss.options).resolve(found, precision)
+    block = resolve("block", block or reference().block.options, found, precision)
+    loss = resolve("loss", loss or reference().loss.options, found, precision)
     model = model_on_meta(shape, precision, block, block.attention_backend(), loss, found.torch, seed)
     initial = distributions(model)
     local = LocalModel(model, found.torch)

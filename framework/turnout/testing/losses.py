@@ -7,6 +7,7 @@ from turnout.base.hardware import find_device
 from turnout.contracts.batch import IGNORE
 from turnout.contracts.loss import Head, LossBuilder
 from turnout.contracts.precision import Precision
+from turnout.registry.kernels import resolve
 from turnout.testing.fixtures import TOLERANCE, expect, relative_error
 
 _TOKENS, _WIDTH, _SIZE, _ROWS = 20, 24, 50, 64
@@ -52,9 +53,10 @@ def _evaluate(
     builder: LossBuilder, hidden: Tensor, weight: Tensor, labels: Tensor, expected: float = 1
 ) -> list[Tensor]:
     """The loss and both of its gradients."""
-    loss = builder.resolve(find_device("cpu"), Precision()).build()
+    loss = resolve("loss", builder, find_device("cpu"), Precision()).build()
     hidden, weight = hidden.clone().requires_grad_(), weight.clone().requires_grad_()
     total = loss(hidden, Head(weight, _SIZE), labels, torch.tensor(float(expected)))
+    total = total if isinstance(total, Tensor) else total.x
     return [total, *torch.autograd.grad(total, (hidden, weight))]
 
 

@@ -12,14 +12,16 @@ from torch import Tensor
 from turnout.base.collective import sum_over_ranks
 from turnout.base.errors import UserError
 from turnout.base.hardware import World, find_device
-from turnout.contracts.block import BlockBuilder
-from turnout.contracts.mesh import MeshBuilder, Objective
+from turnout.contracts.mesh import Objective
 from turnout.contracts.mixin import Mixin
 from turnout.contracts.precision import Precision
 from turnout.contracts.shape import ModelShape
 from turnout.contracts.weight import Weight
+from turnout.model.block import BlockBuilder
 from turnout.model.initial import distributions, initialize, model_on_meta
+from turnout.model.mesh import MeshBuilder
 from turnout.registry.discovery import IMPORTED_FILES, import_file
+from turnout.registry.kernels import resolve
 from turnout.testing.fixtures import (
     SHAPES,
     TOLERANCE,
@@ -64,7 +66,7 @@ def _compare_all(files: Sequence[Path], components: bytes, shapes: Sequence[Mode
 def _compare(builder: MeshBuilder, block: BlockBuilder, *, shape: ModelShape) -> None:
     """One rank's part: a step on the mesh, beside the same step in this process alone."""
     device, precision, world = find_device("cpu"), Precision(), World(1, dist.get_world_size(), dist.get_rank())
-    block = block.resolve(device, precision)
+    block = resolve("block", block, device, precision)
     layout = builder.layout(world, shape, block.split(shape))
     mesh = builder.build(layout, device, precision)
     attention = mesh.wrap_attention(block.attention_backend())
@@ -94,16 +96,16 @@ def _compare(builder: MeshBuilder, block: BlockBuilder, *, shape: ModelShape) ->
         )
 
 
-def _check_owners(boxes: Sequence[Weight], wholes: Sequence[Weight]) -> None:
+def _check_owners(shards: Sequence[Weight], wholes: Sequence[Weight]) -> None:
     owners = {whole.name: torch.zeros(whole.shape) for whole in wholes}
-    for box in boxes:
-        box.part(owners[box.name]).add_(box.owned)
+    for shard in shards:
+        shard.part(owners[shard.name]).add_(shard.owned)
     counts = {name: sum_over_ranks(count) for name, count in owners.items()}
     for name, count in counts.items():
         expect(
             (count == 1).all(),
             f"Elements of {name} have from {count.min():.0f} to {count.max():.0f} owners, so gradient norms and "
-            "checkpoints would be wrong. Set Weight.owned on exactly one of the ranks that hold a box.",
+            "checkpoints would be wrong. Set Weight.owned on exactly one of the ranks that hold a shard.",
         )
 
 

@@ -7,6 +7,7 @@ from turnout.base.hardware import find_device
 from turnout.contracts.optimizer import OptimizerBuilder
 from turnout.contracts.precision import Precision
 from turnout.contracts.weight import Weight
+from turnout.registry.kernels import resolve
 from turnout.testing.fixtures import TOLERANCE, expect, relative_error
 
 _SHAPES = {"tokens.weight": (11, 8), "blocks.0.up.weight": (16, 8), "blocks.0.up.bias": (16,)}
@@ -21,7 +22,7 @@ class _Descent:
             Weight(name, shape, torch.randn(shape, generator=generator), (0,) * len(shape))
             for name, shape in _SHAPES.items()
         ]
-        self.optimizer = builder.resolve(find_device("cpu"), Precision()).build(self.weights, Precision())
+        self.optimizer = resolve("optimizer", builder, find_device("cpu"), Precision()).build(self.weights, Precision())
 
     def run(self, steps: int, *, scale: float = 1.0, skip: bool = False) -> "_Descent":
         for _ in range(steps):

@@ -11,12 +11,15 @@ from turnout.base.errors import UserError
 from turnout.base.units import size
 from turnout.checkpoints.format import Checkpoint
 from turnout.contracts.batch import Context
+from turnout.contracts.block import Output
 from turnout.contracts.mesh import ShardedModel
 from turnout.contracts.partitioner import Partitioner
+from turnout.model.gpt import GPT
 from turnout.model.initial import distributions, initialize, model_on_meta
 from turnout.model.layers import Normal
 from turnout.training.optimizer import MixedOptimizer
 from turnout.training.plan import Plan
+from turnout.training.reported import ReportedTerms
 from turnout.training.sizing import sample_bytes, state_bytes
 
 _BYTES_PER_TOKEN = 4 * 3 * 8
@@ -28,7 +31,10 @@ class Job:
     """One rank's live parts of a run."""
 
     plan: Plan
+    gpt: GPT
     model: ShardedModel
+    """`gpt` on the mesh."""
+    terms: ReportedTerms
     optimizer: MixedOptimizer
     partitioner: Partitioner
     parameters: dict[str, int]
@@ -36,6 +42,10 @@ class Job:
 
 
 def lay_out(plan: Plan) -> tuple[ShardedModel, dict[str, Normal], dict[str, int]]:
+    return _lay_out(plan)[1:]
+
+
+def _lay_out(plan: Plan) -> tuple[GPT, ShardedModel, dict[str, Normal], dict[str, int]]:
     """The model on its mesh with its weights unfilled, and each parameter's initial distribution and size."""
     settings = plan.recipe.settings
     mesh = plan.recipe.mesh.options.build(plan.layout, plan.device, plan.precision)
@@ -49,7 +59,7 @@ def lay_out(plan: Plan) -> tuple[ShardedModel, dict[str, Normal], dict[str, int]
             block.forward = partial(recomputed, block.forward)
         if plan.compile:
             block.compile()
-    return mesh.shard(gpt), initial, parameters
+    return gpt, mesh.shard(gpt), initial, parameters
 
 
 def assemble(plan: Plan, saved: Checkpoint | None = None) -> Job:
@@ -57,7 +67,7 @@ def assemble(plan: Plan, saved: Checkpoint | None = None) -> Job:
     settings = plan.recipe.settings
     partitioner = plan.partitioner(saved.state.partitioner if saved else {})
     _check_memory(plan)
-    model, initial, parameters = lay_out(plan)
+    gpt, model, initial, parameters = _lay_out(plan)
     if source := saved or plan.origin:
         source.check_parameters(parameters)
         source.load(model.weights)
@@ -69,14 +79,15 @@ def assemble(plan: Plan, saved: Checkpoint | None = None) -> Job:
     update = plan.optimizer.build(trainable, plan.precision)
     optimizer = MixedOptimizer(update, plan.mixin.options.build(plan.precision), trainable, settings.train.clip)
     if saved is not None:
+        gpt.step.fill_(saved.state.step)
         saved.load(optimizer.state_boxes())
         optimizer.mixin.load_state_dict(saved.state.mixins.get(plan.mixin.name, optimizer.mixin.state_dict()))
-    return Job(plan, model, optimizer, partitioner, parameters)
+    return Job(plan, gpt, model, ReportedTerms(gpt.terms), optimizer, partitioner, parameters)
 
 
-def recomputed(forward: Callable[[Tensor, Context], Tensor], x: Tensor, context: Context) -> Tensor:
+def recomputed(forward: Callable[[Tensor, Context], Tensor | Output], x: Tensor, context: Context) -> Tensor | Output:
     """The compiler traces `checkpoint` only when it is called from a function like this one, and else skips it."""
-    y: Tensor = checkpoint(forward, x, context, use_reentrant=False)
+    y: Tensor | Output = checkpoint(forward, x, context, use_reentrant=False)
     return y
 
 

@@ -44,10 +44,14 @@ def describe(plan: Plan, parameters: int) -> dict[str, str]:
 def remarks(plan: Plan) -> list[str]:
     """What a user might not expect of a plan."""
     notes = [*plan.data.notes, *(f"Warning: {failure}" for failure in plan.recipe.registry.failures)]
+    if unread := plan.unread_keys:
+        notes.append(
+            f"Warning: the recipe sets {', '.join(unread)}, which the block {plan.recipe.block.name} never reads."
+        )
     made_for = plan.mixin.options.build(plan.precision).dtype
     if made_for not in vars(plan.precision).values():
         notes.append(
-            f"The mixin {plan.mixin.name} sets no dtype: matrix products run in "
+            f"The mixin {plan.mixin.name} sets no dtype: matmuls run in "
             f"{DTYPE_NAMES[plan.precision.compute]}, which precision.dtype changes."
         )
     return notes

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from turnout.base import internals
 from turnout.contracts.mixin import Mixin
 from turnout.contracts.optimizer import Optimizer
 from turnout.contracts.weight import Weight
@@ -26,7 +27,7 @@ class MixedOptimizer:
         if not owned:
             return grads[0].new_zeros(())
         if owned[0].is_cuda:
-            return torch.stack(torch._foreach_norm(owned)).square().sum()
+            return torch.stack(internals.foreach_norm(owned)).square().sum()
         # On a CPU `dot` is threaded, and more exact than a norm. The many small vectors share one call.
         parts = [grad.flatten() for grad in owned if grad.ndim != 1]
         if vectors := [grad for grad in owned if grad.ndim == 1]:
@@ -45,13 +46,13 @@ class MixedOptimizer:
         return norm, skip
 
     def state_boxes(self) -> list[Weight]:
-        """The optimizer's state as boxes named `<weight>:<key>`, which checkpoints treat like weights."""
-        boxes = []
+        """The optimizer's state as shards named `<weight>:<key>`, which checkpoints treat like weights."""
+        shards = []
         for weight in self.weights:
             for key, values in self.optimizer.state.get(weight.name, {}).items():
-                box = Weight(f"{weight.name}:{key}", weight.shape, values, weight.offset, weight.owned)
+                shard = Weight(f"{weight.name}:{key}", weight.shape, values, weight.offset, weight.owned)
                 if values.ndim == 0:
                     first = weight.owned and not any(weight.offset) and weight.values.numel() > 0
-                    box = replace(box, shape=(), offset=(), owned=first)
-                boxes.append(box)
-        return boxes
+                    shard = replace(shard, shape=(), offset=(), owned=first)
+                shards.append(shard)
+        return shards

@@ -11,7 +11,6 @@ import torch
 
 from turnout.base.hardware import Device, World
 from turnout.checkpoints.pretrained import Pretrained
-from turnout.contracts.block import BlockBuilder
 from turnout.contracts.loss import LossBuilder
 from turnout.contracts.mesh import Layout
 from turnout.contracts.mixin import MixinBuilder
@@ -20,7 +19,10 @@ from turnout.contracts.partitioner import Partitioner
 from turnout.contracts.precision import DTYPE_NAMES, Precision
 from turnout.contracts.shape import ModelShape
 from turnout.data.corpus import Data, open_data
+from turnout.model.block import BlockBuilder
+from turnout.model.cost import ModelCost
 from turnout.recipe.recipe import RECORD, Choice, Recipe
+from turnout.registry.kernels import resolve
 from turnout.training.inputs import open_inputs
 from turnout.training.sizing import fitting_samples, pipeline_bytes, sample_bytes, state_bytes
 
@@ -43,15 +45,26 @@ class Plan:
     @cached_property
     def block(self) -> BlockBuilder:
         """Resolved on demand, since that may build kernels."""
-        return self.recipe.block.options.resolve(self.device, self.precision)
+        return resolve("block", self.recipe.block.options, self.device, self.precision, self.recipe.registry)
 
     @cached_property
     def loss(self) -> LossBuilder:
-        return self.recipe.loss.options.resolve(self.device, self.precision)
+        return resolve("loss", self.recipe.loss.options, self.device, self.precision, self.recipe.registry)
 
     @cached_property
     def optimizer(self) -> OptimizerBuilder:
-        return self.recipe.optimizer.options.resolve(self.device, self.precision)
+        return resolve("optimizer", self.recipe.optimizer.options, self.device, self.precision, self.recipe.registry)
+
+    @cached_property
+    def cost(self) -> ModelCost:
+        return ModelCost.of(self.block, self.shape, self.precision)
+
+    @property
+    def unread_keys(self) -> list[str]:
+        """The `model` keys that the recipe sets and that the block never reads."""
+        model = self.recipe.settings.model
+        given = {key for key in model.model_fields_set - {"init_from"} if getattr(model, key) != "auto"}
+        return [f"model.{key}" for key in sorted(given - self.cost.keys_read)]
 
     @cached_property
     def micro_batch(self) -> int:
@@ -128,8 +141,8 @@ class Plan:
     @property
     def kernels(self) -> dict[str, str]:
         """What runs each operation."""
-        attention = {"attention": self.block.attention_backend().name}
-        return attention | self.block.kernels_in_use() | self.loss.kernels_in_use() | self.optimizer.kernels_in_use()
+        parts = self.block, self.loss, self.optimizer
+        return {operation: name for part in parts for operation, name in part.kernels_in_use().items()}
 
 
 def make_plan(
@@ -144,6 +157,12 @@ def make_plan(
     for logger in recipe.loggers:
         logger.options.check()
     shape, data, origin = open_inputs(recipe, origin, open_data)
+    if recipe.block.options.logit_cap() is not None and not recipe.loss.options.applies_cap:
+        raise recipe.error(
+            "loss",
+            f"the block '{recipe.block.name}' caps its logits, and '{recipe.loss.name}' does not say that it "
+            "applies the cap. Choose a built-in loss, or use `head.logits` and set `applies_cap = True`.",
+        )
     layout = recipe.mesh.options.layout(world, shape, recipe.block.options.split(shape))
     return Plan(recipe, world, device, precision, mixin, shape, layout, data, origin)
 

@@ -25,17 +25,18 @@ class Outcome:
 class PendingStep:
     """A step that the device may still be running. Only `outcome` waits for it."""
 
-    def __init__(self, step: int, lr: float, loss_scale: float, numbers: Tensor) -> None:
-        self._known = step, lr, loss_scale
+    def __init__(self, step: int, lr: float, loss_scale: float, numbers: Tensor, terms: list[str]) -> None:
+        self._known, self._terms = (step, lr, loss_scale), terms
         self._numbers = numbers.to("cpu", non_blocking=True)
         self._copied = torch.cuda.current_stream().record_event() if numbers.is_cuda else None
 
     def outcome(self) -> Outcome:
         if self._copied is not None:
             self._copied.synchronize()
-        (step, lr, loss_scale), (loss, grad_norm, skipped, stop) = self._known, self._numbers.tolist()
+        (step, lr, loss_scale), (loss, grad_norm, skipped, stop, *terms) = self._known, self._numbers.tolist()
         metrics = {"step": step, "loss": finite(loss), "grad_norm": finite(grad_norm), "lr": lr}
-        return Outcome(metrics | {"skipped": bool(skipped), "loss_scale": loss_scale}, bool(stop))
+        metrics |= {"skipped": bool(skipped), "loss_scale": loss_scale}
+        return Outcome(metrics | dict(zip(self._terms, map(finite, terms), strict=True)), bool(stop))
 
 
 def train_step(job: Job, step: int, batch: Batch, stop: bool = False) -> PendingStep:
@@ -44,6 +45,7 @@ def train_step(job: Job, step: int, batch: Batch, stop: bool = False) -> Pending
     recipe = plan.recipe
     lr = recipe.optimizer.options.lr * recipe.schedule.options.factor(step, recipe.settings.train.steps)
     loss_scale = optimizer.mixin.get_grad_div_scale()
+    job.gpt.step.fill_(step)
 
     # The loss is a sum over the global batch's real tokens, divided by their count: never a mean of means.
     ranks_per_sample = plan.world.size // plan.layout.data.size
@@ -51,10 +53,14 @@ def train_step(job: Job, step: int, batch: Batch, stop: bool = False) -> Pending
     share, grads = job.model.forward_backward(batch.split(plan.micro_batch), Objective(optimizer.mixin, tokens))
     grads = [grad for weight, grad in zip(job.model.weights, grads, strict=True) if weight.trainable]
 
-    shares = torch.stack([share, optimizer.squared_norm(grads), torch.full_like(share, stop)])
-    loss_sum, squared_norm, stops = sum_over_ranks(shares)
+    terms = job.terms.shares(like=share)
+    sums = sum_over_ranks(
+        torch.stack([share, optimizer.squared_norm(grads), torch.full_like(share, stop), *terms.values()])
+    )
+    loss_sum, squared_norm, stops, *term_sums = sums
     grad_norm, skipped = optimizer.step(grads, squared_norm, lr)
-    return PendingStep(step, lr, loss_scale, torch.stack([loss_sum / tokens, grad_norm, skipped, stops]))
+    numbers = [loss_sum / tokens, grad_norm, skipped, stops, *(total / tokens for total in term_sums)]
+    return PendingStep(step, lr, loss_scale, torch.stack(numbers), list(terms))
 
 
 def finite(value: float) -> float | None:

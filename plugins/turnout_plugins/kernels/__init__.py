@@ -1,1 +1,1 @@
-"""Fused operations. Each module here defines some, and `cpu` and `cuda` give them kernels."""
+"""The built-in kernels. Each module here defines some fused operations, and `cpu` and `cuda` compute them."""

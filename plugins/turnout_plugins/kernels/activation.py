@@ -1,8 +1,4 @@
-"""The second half of an MLP: bias, activation and the projection back to the stream.
-
-With a `gate` the activation is SwiGLU, `silu(gate) * (up + bias)`. Without, it is `gelu(up + bias)`, in its tanh
-form if `tanh` is set. The activation is never kept for the backward pass, whose kernel makes it again.
-"""
+"""An MLP's activation of `up + bias`, alone or with the projection after it. SwiGLU is `silu(gate) * (up + bias)`."""
 
 from typing import Any
 
@@ -10,74 +6,84 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from turnout.api import widen
-from turnout_plugins.kernels.linear import gradient_dtype, linear, product
+from turnout.api import gradient_dtype
+from turnout_plugins.kernels.linear import linear, linear_backward, torch_backward
 from turnout_plugins.kernels.op import op
 
-Maybe = Tensor | None
+KINDS = {"gelu": 0, "gelu_tanh": 1, "swiglu": 2, "relu2": 3}
+"""As csrc/common/activation.h numbers them."""
 
 
-def reference(up: Tensor, gate: Maybe, bias: Maybe, tanh: bool, weight: Tensor) -> Tensor:
-    biased = up if bias is None else widen(up) + bias
-    hidden = F.gelu(biased, approximate="tanh" if tanh else "none") if gate is None else F.silu(gate) * biased
-    return F.linear(hidden.to(up.dtype), weight)
-
-
-@op("activate(Tensor up, Tensor? gate, Tensor? bias, bool tanh) -> Tensor")
-def activate(up: Tensor, gate: Maybe, bias: Maybe, tanh: bool) -> Tensor:
+@op("activate(Tensor up, Tensor? gate, Tensor? bias, int kind) -> Tensor")
+def activate(up: Tensor, gate: Tensor | None, bias: Tensor | None, kind: int) -> Tensor:
     """The activation of (..., width) inputs."""
     return torch.empty_like(up)
 
 
 @op(
-    "activate_backward(Tensor(a!) grad, Tensor up, Tensor? gate, Tensor? bias, bool tanh) -> (Tensor, Tensor?, Tensor?)"
+    "activate_backward(Tensor grad, Tensor up, Tensor? gate, Tensor? bias, int kind, Tensor(a!)? hidden, "
+    "Tensor(b!) grad_up, Tensor(c!)? grad_gate, Tensor(d!)? grad_bias) -> ()"
 )
-def activate_backward(grad: Tensor, up: Tensor, gate: Maybe, bias: Maybe, tanh: bool) -> tuple[Maybe, ...]:
-    """The activation, and the gradients of `gate` and `bias`. `grad` becomes that of `up`, in place."""
-    return tuple(None if like is None else torch.empty_like(like) for like in (up, gate, bias))
+def activate_backward(
+    grad: Tensor,
+    up: Tensor,
+    gate: Tensor | None,
+    bias: Tensor | None,
+    kind: int,
+    hidden: Tensor | None,
+    grad_up: Tensor,
+    grad_gate: Tensor | None,
+    grad_bias: Tensor | None,
+) -> None:
+    """Fill the gradients, and `hidden` with the activation. `grad_up` may be `grad` itself."""
 
 
-@op("project_activation(Tensor up, Tensor? gate, Tensor? bias, bool tanh, Tensor weight) -> Tensor")
-def project_activation(up: Tensor, gate: Maybe, bias: Maybe, tanh: bool, weight: Tensor) -> Tensor:
-    """(..., width) inputs and an (outputs, width) weight to (..., outputs)."""
-    return up.new_empty((*up.shape[:-1], weight.shape[0]))
+def _like(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else torch.empty_like(tensor)
 
 
-@project_activation.composed
-def _project(up: Tensor, gate: Maybe, bias: Maybe, tanh: bool, weight: Tensor) -> Any:
-    return linear(activate(up, gate, bias, tanh), weight, None)
+class Activate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, up: Tensor, gate: Tensor | None, kind: int) -> Tensor:
+        ctx.kind = kind
+        ctx.save_for_backward(up, gate)
+        return activate(up, gate, None, kind)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        up, gate = ctx.saved_tensors
+        grad_up, grad_gate = torch.empty_like(up), _like(gate)
+        activate_backward(grad.contiguous(), up, gate, None, ctx.kind, None, grad_up, grad_gate, None)
+        return grad_up, grad_gate, None
 
 
-@op(
-    "project_activation_backward(Tensor grad, Tensor up, Tensor? gate, Tensor? bias, bool tanh, Tensor weight, "
-    "ScalarType dtype) -> (Tensor, Tensor?, Tensor?, Tensor)"
-)
-def project_activation_backward(*arguments: Any) -> tuple[Maybe, ...]:
-    """The gradients of `up`, `gate` and `bias`, and in `dtype` of `weight`."""
-    _, up, gate, bias, _, weight, dtype = arguments
-    grads = (None if like is None else torch.empty_like(like) for like in (up, gate, bias))
-    return *grads, torch.empty_like(weight, dtype=dtype)
+class ActivateAndProject(torch.autograd.Function):
+    """The activation is not kept for the backward pass, whose kernel computes it again."""
 
+    @staticmethod
+    def forward(
+        ctx: Any,
+        up: Tensor,
+        gate: Tensor | None,
+        up_bias: Tensor | None,
+        weight: Tensor,
+        bias: Tensor | None,
+        kind: int,
+        tiled: bool,
+    ) -> Tensor:
+        ctx.kind, ctx.tiled, ctx.dtype = kind, tiled, gradient_dtype(weight)
+        ctx.learns, ctx.biased = weight.requires_grad, bias is not None and bias.requires_grad
+        ctx.save_for_backward(up, gate, up_bias, weight)
+        hidden = activate(up, gate, up_bias, kind)
+        return linear(hidden, weight, bias) if tiled else F.linear(hidden, weight, bias)
 
-@project_activation_backward.composed
-def _project_backward(*arguments: Any) -> tuple[Maybe, ...]:
-    grad, up, gate, bias, tanh, weight, dtype = arguments
-    rows = grad.flatten(0, -2)
-    grad_up = product(rows, weight, up.dtype).view_as(up)
-    hidden, grad_gate, grad_bias = activate_backward(grad_up, up, gate, bias, tanh)
-    return grad_up, grad_gate, grad_bias, product(rows.T, hidden.flatten(0, -2), dtype)
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    up, gate, bias, ctx.tanh, weight = inputs
-    ctx.dtype = gradient_dtype(weight)
-    ctx.save_for_backward(up, gate, bias, weight)
-
-
-def _backward(ctx: Any, grad: Tensor) -> tuple[Maybe, ...]:
-    up, gate, bias, weight = ctx.saved_tensors
-    *grads, grad_weight = project_activation_backward(grad.contiguous(), up, gate, bias, ctx.tanh, weight, ctx.dtype)
-    return *grads, None, grad_weight
-
-
-project_activation.differentiable(_save, _backward)
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (up, gate, up_bias, weight), grad = ctx.saved_tensors, grad.contiguous()
+        backward = linear_backward if ctx.tiled else torch_backward
+        grad_up, _, grad_bias = backward(grad, None, weight, ctx.biased, ctx.dtype)
+        assert grad_up is not None
+        hidden, grad_gate, grad_up_bias = _like(up if ctx.learns else None), _like(gate), _like(up_bias)
+        activate_backward(grad_up, up, gate, up_bias, ctx.kind, hidden, grad_up, grad_gate, grad_up_bias)
+        grad_weight = backward(grad, hidden, None, False, ctx.dtype)[1] if ctx.learns else None
+        return grad_up, grad_gate, grad_up_bias, grad_weight, grad_bias, None, None

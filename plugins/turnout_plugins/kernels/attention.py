@@ -11,19 +11,19 @@ from torch import Tensor
 from turnout.api import AttentionBackend, Mask
 from turnout_plugins.kernels.op import op
 
-Maybe = Tensor | None
+Attended = tuple[Tensor, Tensor]
+"""The output and its logsumexp."""
+Gradients = tuple[Tensor, Tensor, Tensor]
 
 
-def _outputs(like: Tensor, heads: int) -> tuple[Tensor, Tensor]:
+def _outputs(like: Tensor, heads: int) -> Attended:
     batch, queries, *_, head_dim = like.shape
-    return like.new_empty((batch, queries, heads, head_dim)), like.new_empty(
-        (batch, heads, queries), dtype=torch.float32
-    )
+    lse = like.new_empty((batch, heads, queries), dtype=torch.float32)
+    return like.new_empty((batch, queries, heads, head_dim)), lse
 
 
 @op("attention(Tensor query, Tensor key, Tensor value, SymInt offset, Tensor? starts) -> (Tensor, Tensor)")
-def attention(query: Tensor, key: Tensor, value: Tensor, offset: int, starts: Maybe) -> tuple[Tensor, Tensor]:
-    """The output and its logsumexp."""
+def attention(query: Tensor, key: Tensor, value: Tensor, offset: int, starts: Tensor | None) -> Attended:
     return _outputs(query, query.shape[2])
 
 
@@ -31,13 +31,21 @@ def attention(query: Tensor, key: Tensor, value: Tensor, offset: int, starts: Ma
     "attention_backward(Tensor grad, Tensor query, Tensor key, Tensor value, Tensor out, Tensor lse, SymInt offset, "
     "Tensor? starts) -> (Tensor, Tensor, Tensor)"
 )
-def attention_backward(grad: Tensor, query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, ...]:
-    """The gradients of the queries, keys and values."""
-    return tuple(part.new_empty(part.shape) for part in (query, key, value))
+def attention_backward(
+    grad: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    offset: int,
+    starts: Tensor | None,
+) -> Gradients:
+    return query.new_empty(query.shape), key.new_empty(key.shape), value.new_empty(value.shape)
 
 
 @op("packed_attention(Tensor qkv, SymInt offset, Tensor? starts) -> (Tensor, Tensor)")
-def packed_attention(qkv: Tensor, offset: int, starts: Maybe) -> tuple[Tensor, Tensor]:
+def packed_attention(qkv: Tensor, offset: int, starts: Tensor | None) -> Attended:
     """`attention` on a projection in the layout that `unpack` reads."""
     return _outputs(qkv, qkv.shape[2] * (qkv.shape[3] - 2))
 
@@ -46,57 +54,50 @@ def packed_attention(qkv: Tensor, offset: int, starts: Maybe) -> tuple[Tensor, T
     "packed_attention_backward(Tensor grad, Tensor qkv, Tensor out, Tensor lse, SymInt offset, Tensor? starts) "
     "-> Tensor"
 )
-def packed_attention_backward(grad: Tensor, qkv: Tensor, *_: Any) -> Tensor:
+def packed_attention_backward(
+    grad: Tensor, qkv: Tensor, out: Tensor, lse: Tensor, offset: int, starts: Tensor | None
+) -> Tensor:
     """The projection's gradient, in one piece."""
     return qkv.new_empty(qkv.shape)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *tensors, ctx.offset, starts = inputs
-    ctx.set_materialize_grads(False)
-    ctx.mark_non_differentiable(output[1])
-    ctx.save_for_backward(*tensors, *output, starts)
+def _starts(mask: Mask) -> Tensor | None:
+    return None if mask.starts is None else mask.starts.contiguous()
 
 
-def _backward(ctx: Any, grad: Tensor, _: Maybe) -> tuple[Maybe, ...]:
-    *tensors, starts = ctx.saved_tensors
-    return *attention_backward(grad.contiguous(), *tensors, ctx.offset, starts), None, None
+class _AttendPacked(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, offset: int, starts: Tensor | None) -> Tensor:
+        out, lse = packed_attention(qkv, offset, starts)
+        ctx.offset = offset
+        ctx.save_for_backward(qkv, out, lse, starts)
+        return out
 
-
-def _packed_backward(ctx: Any, grad: Tensor, _: Maybe) -> tuple[Maybe, ...]:
-    *tensors, starts = ctx.saved_tensors
-    return packed_attention_backward(grad.contiguous(), *tensors, ctx.offset, starts), None, None
-
-
-attention.differentiable(_save, _backward)
-packed_attention.differentiable(_save, _packed_backward)
-
-
-def _described(mask: Mask) -> tuple[int, Maybe]:
-    return mask.offset, None if mask.starts is None else mask.starts.contiguous()
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        qkv, out, lse, starts = ctx.saved_tensors
+        return packed_attention_backward(grad.contiguous(), qkv, out, lse, ctx.offset, starts), None, None
 
 
 class NativeAttention(AttentionBackend):
-    """Turnout's own kernel. `TorchAttention` is its reference."""
+    """Turnout's own CPU kernel. `TorchAttention` is its reference."""
 
     name = "native"
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask) -> tuple[Tensor, Tensor]:
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask) -> Attended:
         with torch.no_grad():
-            out, lse = attention(query, key, value, *_described(mask))
-        return out, lse
+            return attention(_dense(query), _dense(key), _dense(value), mask.offset, _starts(mask))
 
     def backward(
         self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, out: Tensor, lse: Tensor, mask: Mask
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        tensors = (grad.contiguous(), query, key, value, out, lse.contiguous())
-        grads: tuple[Tensor, Tensor, Tensor] = attention_backward(*tensors, *_described(mask))
-        return grads
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask) -> Tensor:
-        out: Tensor = attention(query, key, value, *_described(mask))[0]
-        return out
+    ) -> Gradients:
+        grad, query, key, value = _dense(grad), _dense(query), _dense(key), _dense(value)
+        return attention_backward(grad, query, key, value, out, lse.contiguous(), mask.offset, _starts(mask))
 
     def attend_packed(self, qkv: Tensor, mask: Mask) -> Tensor:
-        out: Tensor = packed_attention(qkv, *_described(mask))[0]
+        out: Tensor = _AttendPacked.apply(_dense(qkv), mask.offset, _starts(mask))
         return out
+
+
+def _dense(x: Tensor) -> Tensor:
+    return x if x.stride(-1) == 1 else x.contiguous()

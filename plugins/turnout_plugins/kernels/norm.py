@@ -1,6 +1,6 @@
-"""Bias, dropout, residual addition and a norm, in one pass. Any of them may be left out.
+"""Dropout, the residual sum and a norm, in one pass. Any of them may be left out.
 
-    stream = x + dropout(branch + bias)
+    stream = x + dropout(branch)
     normed = norm(stream) * gain + shift
 
 Without `branch` there is no `stream`, and `x` is normed. Without `gain` there is no `normed`. Without `keys`
@@ -8,22 +8,25 @@ there is no dropout. Activations are (batch, rows, width), `keys` is (batch,), `
 `site` is 0-dim. `stream` has the dtype of `x`, or of `branch` when that is alone, and is rounded to it before the norm.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from turnout.api import dropout_mask, widen
+from turnout.api import DropoutSite
 from turnout_plugins.kernels.op import op
 
 Maybe = Tensor | None
+Four = tuple[Maybe, Maybe, Maybe, Maybe]
 
 
-def reference(
+@op(
+    "add_norm(Tensor? x, Tensor? branch, Tensor? keys, Tensor? positions, Tensor? site, float rate, Tensor? gain, "
+    "Tensor? shift, float eps, bool rms, ScalarType dtype, bool center) -> (Tensor?, Tensor?, Tensor?, Tensor?)"
+)
+def add_norm(
     x: Maybe,
     branch: Maybe,
-    bias: Maybe,
     keys: Maybe,
     positions: Maybe,
     site: Maybe,
@@ -33,76 +36,148 @@ def reference(
     eps: float,
     rms: bool,
     dtype: torch.dtype,
-) -> tuple[Maybe, Maybe, None]:
-    stream = normed = None
-    if branch is not None:
-        added = widen(branch) if bias is None else widen(branch) + bias
-        if keys is not None and positions is not None and site is not None:
-            added = added * dropout_mask(keys, positions, site, added.shape[-1], rate) * (1 / (1 - rate))
-        x = stream = added.to(branch.dtype) if x is None else (x + added).to(x.dtype)
-    if x is not None and gain is not None:
-        if rms:
-            normed = F.rms_norm(widen(x), gain.shape, widen(gain), eps).to(dtype)
-        else:
-            normed = F.layer_norm(widen(x), gain.shape, widen(gain), None if shift is None else widen(shift), eps)
-            normed = normed.to(dtype)
-    return stream, normed, None
+    center: bool,
+) -> Four:
+    """`stream`, `normed` in `dtype`, and each row's mean and inverse deviation as (batch, rows, 2) in fp32.
 
-
-@op(
-    "add_norm(Tensor? x, Tensor? branch, Tensor? bias, Tensor? keys, Tensor? positions, Tensor? site, float rate, "
-    "Tensor? gain, Tensor? shift, float eps, bool rms, ScalarType dtype) -> (Tensor?, Tensor?, Tensor?)"
-)
-def add_norm(*arguments: Any) -> tuple[Maybe, Maybe, Maybe]:
-    """`stream`, `normed` in `dtype`, and each row's mean and inverse deviation as (batch, rows, 2) in fp32."""
-    x, branch, *_, gain, _, _, _, dtype = arguments
-    like = branch if x is None else x
+    With `center`, which only a GPU takes, also what was normed less each row's mean, in `dtype`. The statistics are
+    then of that.
+    """
+    like = cast(Tensor, branch if x is None else x)
     stream = None if branch is None else torch.empty_like(like)
     if gain is None:
-        return stream, None, None
-    return stream, torch.empty_like(like, dtype=dtype), like.new_empty((*like.shape[:-1], 2), dtype=torch.float32)
+        return stream, None, None, None
+    normed, stats = torch.empty_like(like, dtype=dtype), like.new_empty((*like.shape[:-1], 2), dtype=torch.float32)
+    return stream, normed, stats, torch.empty_like(normed) if center else None
 
 
 @op(
-    "add_norm_backward(Tensor? grad_stream, Tensor? grad_normed, Tensor? stream, Tensor? stats, Tensor? bias, "
-    "Tensor? keys, Tensor? positions, Tensor? site, float rate, Tensor? gain, Tensor? shift, bool rms, "
-    "ScalarType? x_dtype, ScalarType? branch_dtype) -> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)"
+    "add_norm_backward(Tensor? grad_stream, Tensor? grad_normed, Tensor? source, Tensor? stats, Tensor? keys, "
+    "Tensor? positions, Tensor? site, float rate, Tensor? gain, Tensor? shift, bool rms, ScalarType? x_dtype, "
+    "ScalarType? branch_dtype) -> (Tensor?, Tensor?, Tensor?, Tensor?)"
 )
-def add_norm_backward(*arguments: Any) -> tuple[Maybe, ...]:
-    """The gradients of `x`, `branch`, `bias`, `gain` and `shift`. The first two are wanted if they have a dtype.
+def add_norm_backward(
+    grad_stream: Maybe,
+    grad_normed: Maybe,
+    source: Maybe,
+    stats: Maybe,
+    keys: Maybe,
+    positions: Maybe,
+    site: Maybe,
+    rate: float,
+    gain: Maybe,
+    shift: Maybe,
+    rms: bool,
+    x_dtype: torch.dtype | None,
+    branch_dtype: torch.dtype | None,
+) -> Four:
+    """The gradients of `x`, `branch`, `gain` and `shift`. The first two are wanted if they have a dtype.
 
-    `stream` is what was normed. It is given, with `grad_normed` and `stats`, exactly when `gain` is.
+    `source` is what was normed. It is given, with `grad_normed` and `stats`, exactly when `gain` is.
     """
-    grad_stream, grad_normed, _, _, bias, *_, gain, shift, _, x_dtype, branch_dtype = arguments
-    like = grad_normed if grad_stream is None else grad_stream
+    like = cast(Tensor, grad_normed if grad_stream is None else grad_stream)
     return (
-        *(None if dtype is None else torch.empty_like(like, dtype=dtype) for dtype in (x_dtype, branch_dtype)),
-        *(None if parameter is None else torch.empty_like(parameter) for parameter in (bias, gain, shift)),
+        None if x_dtype is None else torch.empty_like(like, dtype=x_dtype),
+        None if branch_dtype is None else torch.empty_like(like, dtype=branch_dtype),
+        None if gain is None else torch.empty_like(gain),
+        None if shift is None else torch.empty_like(shift),
     )
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-    x, branch, bias, keys, positions, site, ctx.rate, gain, shift, _, ctx.rms, _ = inputs
-    stream, _, stats = output
-    ctx.dtypes = [None if part is None else part.dtype for part in (x, branch)]
-    ctx.set_materialize_grads(False)
-    source = None if gain is None else x if stream is None else stream
-    ctx.save_for_backward(source, stats, bias, keys, positions, site, gain, shift)
+def _fields(dropout: DropoutSite | None) -> tuple[Maybe, Maybe, Maybe, float]:
+    if dropout is None:
+        return None, None, None, 0.0
+    return dropout.keys.contiguous(), dropout.positions.contiguous(), dropout.site, dropout.rate
 
 
-def _backward(ctx: Any, grad_stream: Maybe, grad_normed: Maybe, _: Maybe) -> tuple[Maybe, ...]:
-    source, stats, bias, keys, positions, site, gain, shift = ctx.saved_tensors
-    if grad_normed is None:
-        source = stats = gain = shift = None
-    x_dtype, branch_dtype = ctx.dtypes
-    # With no norm, the stream's gradient is that of `x` as it stands.
-    passes = grad_normed is None and x_dtype is not None
-    grads = [None if grad is None else grad.contiguous() for grad in (grad_stream, grad_normed)]
-    dropout = (keys, positions, site, ctx.rate)
-    x, branch, bias, gain, shift = add_norm_backward(
-        *grads, source, stats, bias, *dropout, gain, shift, ctx.rms, None if passes else x_dtype, branch_dtype
-    )
-    return grad_stream if passes else x, branch, bias, None, None, None, None, gain, shift, None, None, None
+class Add(torch.autograd.Function):
+    """`stream` alone."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Maybe, branch: Tensor, dropout: DropoutSite | None) -> Maybe:
+        keys, positions, site, ctx.rate = _fields(dropout)
+        ctx.added, ctx.dtype = x is not None, branch.dtype
+        ctx.save_for_backward(keys, positions, site)
+        return add_norm(x, branch, keys, positions, site, ctx.rate, None, None, 0.0, False, branch.dtype, False)[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Maybe, ...]:
+        keys, positions, site = ctx.saved_tensors
+        grad_branch: Maybe = (
+            grad.to(ctx.dtype)
+            if keys is None
+            else add_norm_backward(
+                grad.contiguous(), None, None, None, keys, positions, site, ctx.rate, None, None, False, None, ctx.dtype
+            )[1]
+        )
+        return grad if ctx.added else None, grad_branch, None
 
 
-add_norm.differentiable(_save, _backward)
+class AddNorm(torch.autograd.Function):
+    """`stream` and `normed`. Without a branch the stream is `x` itself, so that the kernel adds its two gradients.
+
+    With `center`, the backward pass keeps in place of an fp32 stream a bf16 copy made after the mean is taken off.
+    That is half the memory, and as exact as the normed values that the next matmul keeps.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        branch: Maybe,
+        gain: Tensor,
+        shift: Maybe,
+        dropout: DropoutSite | None,
+        eps: float,
+        rms: bool,
+        dtype: torch.dtype,
+        center: bool,
+    ) -> tuple[Tensor, Maybe]:
+        keys, positions, site, rate = _fields(dropout)
+        stream, normed, stats, centered = add_norm(
+            x, branch, keys, positions, site, rate, gain, shift, eps, rms, dtype, center
+        )
+        source = centered if center else x if stream is None else stream
+        ctx.rate, ctx.rms, ctx.x_dtype, ctx.branch_dtype = rate, rms, x.dtype, None if branch is None else branch.dtype
+        ctx.save_for_backward(source, stats, keys, positions, site, gain, shift)
+        return x.view_as(x) if stream is None else stream, normed
+
+    @staticmethod
+    def backward(ctx: Any, grad_stream: Tensor, grad_normed: Tensor) -> tuple[Maybe, ...]:
+        source, stats, keys, positions, site, gain, shift = ctx.saved_tensors
+        grad_stream, grad_normed = grad_stream.contiguous(), grad_normed.contiguous()
+        grads = add_norm_backward(
+            grad_stream,
+            grad_normed,
+            source,
+            stats,
+            keys,
+            positions,
+            site,
+            ctx.rate,
+            gain,
+            shift,
+            ctx.rms,
+            ctx.x_dtype,
+            ctx.branch_dtype,
+        )
+        return *grads, None, None, None, None, None
+
+
+class Normalize(torch.autograd.Function):
+    """`normed` alone."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gain: Tensor, shift: Maybe, eps: float, rms: bool) -> Maybe:
+        _, normed, stats, _ = add_norm(x, None, None, None, None, 0.0, gain, shift, eps, rms, x.dtype, False)
+        ctx.rms = rms
+        ctx.save_for_backward(x, stats, gain, shift)
+        return normed
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Maybe, ...]:
+        x, stats, gain, shift = ctx.saved_tensors
+        grad_x, _, grad_gain, grad_shift = add_norm_backward(
+            None, grad.contiguous(), x, stats, None, None, None, 0.0, gain, shift, ctx.rms, x.dtype, None
+        )
+        return grad_x, grad_gain, grad_shift, None, None

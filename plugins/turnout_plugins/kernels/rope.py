@@ -1,34 +1,63 @@
-"""Rotary positions on the queries and keys of a packed projection, (batch, length, kv_heads, group + 2, head_dim)."""
+"""Rotary positions, on their own or while a packed projection is split into queries, keys and values."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from turnout.api import rotary_angles, rotate
+from turnout.api import unpack
 from turnout_plugins.kernels.op import op
 
-
-def reference(qkv: Tensor, positions: Tensor, theta: float, inverse: bool) -> Tensor:
-    angles = rotary_angles(positions, qkv.shape[-1], theta)
-    turned, values = qkv.split([qkv.shape[3] - 1, 1], dim=3)
-    rotated = rotate(turned.flatten(2, 3), -angles if inverse else angles)
-    return torch.cat([rotated.view(turned.shape), values], dim=3)
+Heads = tuple[Tensor, Tensor, Tensor]
 
 
-@op("rope(Tensor qkv, Tensor positions, float theta, bool inverse) -> Tensor")
-def rope(qkv: Tensor, positions: Tensor, theta: float, inverse: bool) -> Tensor:
-    """The projection turned by the angles of its (batch, length) positions, or turned back. Values are copied."""
-    return torch.empty_like(qkv)
+@op("rope(Tensor x, Tensor positions, float theta, bool inverse) -> Tensor")
+def rope(x: Tensor, positions: Tensor, theta: float, inverse: bool) -> Tensor:
+    """`x` rotated by the angles of its (batch, length) positions, or rotated back.
+
+    It is (batch, length, heads, head_dim), or a packed projection, whose values are copied.
+    """
+    return torch.empty_like(x)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, positions, ctx.theta, ctx.inverse = inputs
-    ctx.save_for_backward(positions)
+@op("split_heads(Tensor qkv, Tensor? positions, float theta) -> (Tensor, Tensor, Tensor)")
+def split_heads(qkv: Tensor, positions: Tensor | None, theta: float) -> Heads:
+    """`rope` if there are positions, and then `unpack`, into contiguous tensors."""
+    batch, length, groups, slots, head_dim = qkv.shape
+    query, key, value = (qkv.new_empty((batch, length, n, head_dim)) for n in (groups * (slots - 2), groups, groups))
+    return query, key, value
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return rope(grad.contiguous(), *ctx.saved_tensors, ctx.theta, not ctx.inverse), None, None, None
+@op("join_heads(Tensor query, Tensor key, Tensor value, Tensor? positions, float theta) -> Tensor")
+def join_heads(query: Tensor, key: Tensor, value: Tensor, positions: Tensor | None, theta: float) -> Tensor:
+    """The reverse of `split_heads`."""
+    batch, length, groups, head_dim = key.shape
+    return query.new_empty((batch, length, groups, query.shape[2] // groups + 2, head_dim))
 
 
-rope.differentiable(_save, _backward)
+class Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, positions: Tensor, theta: float) -> Tensor:
+        ctx.theta = theta
+        ctx.save_for_backward(positions)
+        return rope(x, positions, theta, False)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return rope(grad.contiguous(), ctx.saved_tensors[0], ctx.theta, True), None, None
+
+
+class SplitHeads(torch.autograd.Function):
+    """For attention kernels that give three separate gradients, which the backward pass joins in one pass."""
+
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, positions: Tensor | None, theta: float) -> Heads:
+        ctx.theta = theta
+        ctx.save_for_backward(positions)
+        # Queries that share no key and need no rotation can be read where they lie.
+        return unpack(qkv) if positions is None and qkv.shape[3] == 3 else split_heads(qkv, positions, theta)
+
+    @staticmethod
+    def backward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor | None, ...]:
+        grad = join_heads(query.contiguous(), key.contiguous(), value.contiguous(), ctx.saved_tensors[0], ctx.theta)
+        return grad, None, None

@@ -3,11 +3,11 @@
 from torch import Tensor
 from torch.nn import functional as F
 
-from turnout.api import Head, Loss, LossBuilder, widen
+from turnout.api import Head, Loss, LossBuilder
 
 
 def cross_entropy(hidden: Tensor, head: Head, labels: Tensor, grad: Tensor | None) -> Tensor:
-    logits = widen(F.linear(hidden, head.weight)[:, : head.size])
+    logits = head.logits(hidden)
     if head.merge is None:
         return F.cross_entropy(logits, labels, reduction="sum")
     rows = labels - head.first_id
@@ -17,6 +17,8 @@ def cross_entropy(hidden: Tensor, head: Head, labels: Tensor, grad: Tensor | Non
 
 class TorchCrossEntropy(LossBuilder):
     """PyTorch's cross-entropy. It holds the logits of a whole micro-batch in fp32."""
+
+    applies_cap = True
 
     def build(self) -> Loss:
         return cross_entropy

@@ -1,5 +1,8 @@
 """The options of the `fsdp` mesh, and the layout that they give on any cluster."""
 
+# FSDP, DTensor and pipelining take seconds to import, which one process and `check` need not wait for.
+__lazy_modules__ = ["turnout_plugins.mesh.distributed"]
+
 from itertools import islice
 from typing import Literal, Self
 
@@ -21,6 +24,7 @@ from turnout.api import (
     World,
 )
 from turnout_plugins.mesh.axes import Axes, nearest_first, obstacle
+from turnout_plugins.mesh.distributed import DistributedMesh
 
 _MOST_KEPT = 200_000_000
 """The most weights that `reshard: auto` keeps gathered. In 16 bits, with fp32 gradients, they take 1.2 GB."""
@@ -86,10 +90,7 @@ class FSDP(MeshBuilder):
     def build(self, layout: Layout, device: Device, precision: Precision) -> Mesh:
         if all(size == 1 for size in layout.axes.values()):
             return _OneProcess(layout, device)
-        # FSDP, DTensor and pipelining take seconds to import, which one process and `check` need not wait for.
-        from turnout_plugins.mesh.distributed import DistributedMesh
-
-        return DistributedMesh(self, layout, device)
+        return DistributedMesh(self.cp_rotate, layout, device)
 
     def _axes(self, world: World) -> Axes:
         """The sizes asked for, each `auto` as near as it can come to using every rank."""

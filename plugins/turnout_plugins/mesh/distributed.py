@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -32,17 +32,14 @@ from turnout_plugins.mesh.stage import Layers, Pass, Stage
 from turnout_plugins.mesh.tokens import own_tokens
 from turnout_plugins.mesh.weights import Copies, Cut, SpreadWeight
 
-if TYPE_CHECKING:
-    from turnout_plugins.mesh.builder import FSDP
-
 _TIED = "tokens.weight"
 
 
 class DistributedMesh(Mesh):
     """Any layout on a live process group, even one of a single rank."""
 
-    def __init__(self, options: "FSDP", layout: Layout, device: Device) -> None:
-        self.options, self.layout, self.device = options, layout, device.torch
+    def __init__(self, cp_rotate: str, layout: Layout, device: Device) -> None:
+        self._cp_rotate, self.layout, self.device = cp_rotate, layout, device.torch
         self.axes = Axes(**layout.axes)
         self.meshes = Meshes(self.axes, device.type)
         self.attention: ContextParallelAttention | None = None
@@ -51,7 +48,7 @@ class DistributedMesh(Mesh):
     def wrap_attention(self, backend: AttentionBackend) -> AttentionBackend:
         if self.axes.cp == 1:
             return backend
-        exchange = {"allgather": AllGather, "ring": Ring}[self.options.cp_rotate]
+        exchange = {"allgather": AllGather, "ring": Ring}[self._cp_rotate]
         self.attention = ContextParallelAttention(backend, exchange(self.meshes["cp"].get_group()))
         return self.attention
 
@@ -92,8 +89,9 @@ class DistributedModel(ShardedModel):
         held = {name: parameter for name, parameter in model.named_parameters() if not parameter.is_meta}
         self._parameters = list(held.values())
         self.weights = [self._weight(name, whole[name], parameter) for name, parameter in held.items()]
-        self._uncut = [n for n, name in enumerate(held) if axes.tp > 1 and whole[name] not in features.cuts]
-        self._tied = [n for n, name in enumerate(held) if axes.pp > 1 and model.shape.tie_embeddings and name == _TIED]
+        learning = [(n, name) for n, name in enumerate(held) if whole[name].requires_grad]
+        self._uncut = [n for n, name in learning if axes.tp > 1 and whole[name] not in features.cuts]
+        self._tied = [n for n, name in learning if axes.pp > 1 and model.shape.tie_embeddings and name == _TIED]
 
         self._schedule: Callable[[Pass], None] = partial(run_in_turn, self._stages[0])
         if axes.pp > 1:
@@ -102,7 +100,8 @@ class DistributedModel(ShardedModel):
     def forward_backward(self, batches: Sequence[Batch], objective: Objective) -> tuple[Tensor, list[Tensor]]:
         loss, grads = self._run(batches, objective), []
         for weight, parameter in zip(self.weights, self._parameters, strict=True):
-            grads.append(torch.zeros_like(weight.values) if parameter.grad is None else _local(parameter.grad))
+            unused = weight.values.shape if weight.trainable else 0
+            grads.append(weight.values.new_zeros(unused) if parameter.grad is None else _local(parameter.grad))
             parameter.grad = None
         # FSDP has summed over the ranks with other samples or chunks. Two sums are left.
         if self._uncut:
@@ -139,7 +138,7 @@ class DistributedModel(ShardedModel):
             grad.copy_(total.view_as(grad))
 
     def _sum_over_pipeline_ends(self, grad: Tensor) -> None:
-        """Both add the same two numbers, so their copies of a tied table stay equal to the bit."""
+        """Both add the same two numbers, so their copies of a tied embedding stay equal to the bit."""
         group = self._mesh.meshes["pp"].get_group()
         own, peer = grad.to(self._features.model.precision.reduction), group.size() - 1 - group.rank()
         if own.numel():

@@ -1,15 +1,13 @@
 """Tensor parallelism. DTensors carry activations between ranks; modules and kernels see only plain local tensors."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
-from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 
-from turnout.api import GPT, Batch, Context, Split, UserError, portion
+from turnout.api import GPT, Batch, Context, Linear, Split, UserError, give_memory, portion
 from turnout_plugins.mesh.weights import Cut
 
 _SEQUENCE = 1
@@ -29,36 +27,21 @@ def _sum_and_scatter(term: Tensor, mesh: DeviceMesh) -> Tensor:
     return rows
 
 
-@dataclass
-class _Branch(ParallelStyle):
-    """A branch sees the whole sequence, and the stream around it one rank's rows."""
-
-    dtype: torch.dtype
-
-    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
-        def before(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-            return _gather(args[0].to(self.dtype), device_mesh, _SEQUENCE), *args[1:]
-
-        module.register_forward_pre_hook(before)
-        module.register_forward_hook(lambda _, args, term: _sum_and_scatter(term, device_mesh))
-        return module
+def _see_whole_sequence(branch: nn.Module, mesh: DeviceMesh, dtype: torch.dtype) -> None:
+    """A branch sees the whole sequence, and the residual stream around it one rank's rows."""
+    branch.register_forward_pre_hook(lambda _, args: (_gather(args[0].to(dtype), mesh, _SEQUENCE), *args[1:]))
+    branch.register_forward_hook(lambda _, args, term: _sum_and_scatter(term, mesh))
 
 
-@dataclass
-class _Vocabulary(ParallelStyle):
-    """A table that holds only some ids gives zeros for the others, so the sum over ranks is the whole lookup."""
+def _hold_some_ids(embedding: nn.Module, mesh: DeviceMesh, own: range) -> None:
+    """An embedding that holds only some ids gives zeros for the others, so the sum over ranks is the whole lookup."""
+    lookup = embedding.forward
 
-    ids: range
+    def forward(ids: Tensor) -> Tensor:
+        held = ids.clamp(own.start, own.stop - 1)
+        return _sum_and_scatter(lookup(held - own.start) * (held == ids)[..., None], mesh)
 
-    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
-        lookup = module.forward
-
-        def forward(ids: Tensor) -> Tensor:
-            held = ids.clamp(self.ids.start, self.ids.stop - 1)
-            return _sum_and_scatter(lookup(held - self.ids.start) * (held == ids)[..., None], device_mesh)
-
-        module.forward = forward
-        return module
+    embedding.forward = forward
 
 
 class WholeFeatures:
@@ -71,20 +54,18 @@ class WholeFeatures:
 
     def allocate(self, module: nn.Module, device: torch.device) -> None:
         """Replace a module's meta parameters with uninitialized ones that hold this rank's features."""
-        real = {}
-        for meta in (parameter for parameter in module.parameters() if parameter.is_meta):
-            part = self.cuts[meta].part(meta) if meta in self.cuts else meta
-            real[meta] = nn.Parameter(torch.empty(part.shape, device=device), meta.requires_grad)
-        for holder in module.modules():
-            for name, parameter in list(holder.named_parameters(recurse=False, remove_duplicate=False)):
-                setattr(holder, name, real.get(parameter, parameter))
+
+        def own_part(_: str, meta: nn.Parameter) -> Tensor:
+            return torch.empty((self.cuts[meta].part(meta) if meta in self.cuts else meta).shape, device=device)
+
+        give_memory(module, own_part)
 
     def context(self, batch: Batch) -> Context:
         return self.model.context(batch)
 
-    def score(self, x: Tensor, labels: Tensor, grad: Tensor | None) -> Tensor:
+    def score(self, x: Tensor, labels: Tensor, context: Context, grad: Tensor | None) -> Tensor:
         """This rank's share of the loss sum, from the last block's output."""
-        return self.model.score(self.model.norm(x), self.model.head(self.model.projection), labels, grad)
+        return self.model.score(self.model.norm(x), self.model.head(self.model.projection), labels, context, grad)
 
 
 class SplitFeatures(WholeFeatures):
@@ -94,26 +75,28 @@ class SplitFeatures(WholeFeatures):
         super().__init__(model)
         self._mesh, self._size, self._rank = mesh, mesh.size(), mesh.get_local_rank()
         self._ids = portion(model.shape.vocab_size, self._size, self._rank)
-        tables = (table for table in (model.tokens, model.output) if table is not None)
-        self.cuts = {table.weight: Cut.evenly(mesh, 0, len(table.weight)) for table in tables}
-        parallelize_module(model.tokens, mesh, _Vocabulary(self._ids))
+        embeddings = [embedding.weight for embedding in (model.tokens, model.output) if embedding is not None]
+        self.cuts = {weight: Cut.evenly(mesh, 0, len(weight)) for weight in embeddings}
+        _hold_some_ids(model.tokens, mesh, self._ids)
         for block in model.blocks.values():
             self._check(block, split)
             for name, axis in split.axes.items():
                 parameter = block.get_parameter(name)
                 self.cuts[parameter] = Cut.evenly(mesh, axis, parameter.shape[axis])
+                if axis == 1 and isinstance(holder := block.get_submodule(name.rpartition(".")[0]), Linear):
+                    holder.adds_bias = self._rank == 0
             for branch in split.branches:
-                parallelize_module(block.get_submodule(branch), mesh, _Branch(model.precision.compute))
+                _see_whole_sequence(block.get_submodule(branch), mesh, model.precision.compute)
 
     def context(self, batch: Batch) -> Context:
         rows = batch.positions.chunk(self._size, _SEQUENCE)[self._rank].contiguous()
-        return replace(super().context(batch), stream_positions=rows)
+        return replace(super().context(batch), stream_positions=rows, first_row=self._rank * rows.shape[1])
 
-    def score(self, x: Tensor, labels: Tensor, grad: Tensor | None) -> Tensor:
+    def score(self, x: Tensor, labels: Tensor, context: Context, grad: Tensor | None) -> Tensor:
         model = self.model
         normed = _gather(model.norm(x).to(model.precision.compute), self._mesh, _SEQUENCE)
         head = replace(model.head(model.projection), first_id=self._ids.start, merge=self._merge)
-        return model.score(normed, head, labels, grad)
+        return model.score(normed, head, labels, context, grad)
 
     def _merge(self, lse: Tensor) -> Tensor:
         return _gather(lse[None], self._mesh, 0).logsumexp(0)

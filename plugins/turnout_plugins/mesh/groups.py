@@ -2,6 +2,7 @@
 
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from turnout.api import internals
 from turnout_plugins.mesh.axes import Axes
 
 _DERIVED = {
@@ -18,7 +19,7 @@ class Meshes(dict[str, DeviceMesh]):
         world = init_device_mesh(device_type, tuple(axes), mesh_dim_names=axes._fields)
         super().__init__({axis: world[axis] for axis in axes._fields})
         # Further calls of `init_device_mesh` would make every other axis's communicators again.
-        self.update({name: world[spanned]._flatten(name) for name, spanned in _DERIVED.items()})
+        self.update({name: internals.flatten_mesh(world[spanned], name) for name, spanned in _DERIVED.items()})
 
     def for_fsdp(self) -> DeviceMesh:
         """`dp_shard_cp`, under `dp_replicate` where there are replicas."""

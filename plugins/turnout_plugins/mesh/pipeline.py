@@ -51,7 +51,7 @@ class Pipeline:
         model, size = self._stages[0].layers.features.model, self._group.size()
         # With examples of what passes between stages, the schedule makes no trial pass to find out.
         with torch.device("meta"):
-            sizes = (shape.samples, shape.rows, model.shape.d_model)
+            sizes = (shape.samples, shape.rows, model.shape.d_model * (2 if model.reads_embedding else 1))
             stream = torch.empty(sizes, dtype=model.precision.residual, requires_grad=True)
             loss = torch.empty((), requires_grad=True)
         stages = [

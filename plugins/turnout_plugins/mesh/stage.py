@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
-from turnout.api import Batch, Context, Layout, Objective
+from turnout.api import Batch, Context, Layout, Objective, Output
 from turnout_plugins.mesh.direct import DirectAllGather, DirectReduceScatter
 from turnout_plugins.mesh.features import WholeFeatures
 
@@ -33,10 +33,10 @@ class _Block(nn.Module):
         super().__init__()
         self.block = block
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
+    def forward(self, x: Tensor, context: Context) -> Tensor | Output:
         if x.requires_grad:
             x.register_hook(self._complete_gradients)
-        out: Tensor = self.block(x, context)
+        out: Tensor | Output = self.block(x, context)
         return out
 
     def _complete_gradients(self, _: Tensor) -> None:
@@ -59,11 +59,20 @@ class Layers(nn.Module):
         self.ends = nn.ModuleList(dict.fromkeys(filter(None, ends)))
         self.blocks = nn.ModuleList(_Block(model.blocks[str(layer)]) for layer in layers)
 
-    def forward(self, x: Tensor | None, batch: Batch, grad: Tensor | None) -> Tensor:
-        """From the residual stream, or None at the start, to the residual stream, or the loss sum at the end."""
+    def forward(self, carried: Tensor | None, batch: Batch, grad: Tensor | None) -> Tensor:
+        """From what the stage before carried here, or None at the start, to what goes on, or the loss sum at the end.
+
+        That is the residual stream, with the embedding's output beside it if the blocks read that.
+        """
         model, context = self.features.model, self.features.context(batch)
-        x = model.transform(model.embed(batch.tokens, context) if x is None else x, context, self.blocks)
-        return self.features.score(x, batch.labels, grad) if self.last else x
+        if carried is None:
+            x = embedding = model.embed(batch.tokens, context)
+        else:
+            x, embedding = carried.chunk(2, dim=-1) if model.reads_embedding else (carried, carried)
+        x = model.transform(x, model.with_embedding(context, embedding), self.blocks, grad)
+        if self.last:
+            return self.features.score(x, batch.labels, context, grad)
+        return torch.cat([x, embedding], dim=-1) if model.reads_embedding else x
 
 
 class Stage(nn.Module):

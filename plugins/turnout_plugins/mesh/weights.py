@@ -112,29 +112,29 @@ class SpreadWeight(Weight):
     """A holder's number has a digit for each spread: its rank there."""
 
     spreads: Sequence[Spread] = ()
-    """Those that lead from the whole parameter to this box, the last one first."""
+    """Those that lead from the whole parameter to this shard, the last one first."""
 
     @property
     def holders(self) -> int:
         return math.prod(spread.size for spread in self.spreads)
 
-    def gather(self, box: Tensor, holder: int) -> Tensor | None:
+    def gather(self, shard: Tensor, holder: int) -> Tensor | None:
         for spread in self.spreads:
             holder, root = divmod(holder, spread.size)
-            if (larger := spread.gather(box, root)) is None:
+            if (larger := spread.gather(shard, root)) is None:
                 return None
-            box = larger
-        return box
+            shard = larger
+        return shard
 
-    def scatter(self, whole: Tensor | None, box: Tensor, holder: int) -> None:
-        _scatter(self.spreads, whole, box, holder)
+    def scatter(self, whole: Tensor | None, shard: Tensor, holder: int) -> None:
+        _scatter(self.spreads, whole, shard, holder)
 
 
-def _scatter(spreads: Sequence[Spread], whole: Tensor | None, box: Tensor, holder: int) -> None:
+def _scatter(spreads: Sequence[Spread], whole: Tensor | None, shard: Tensor, holder: int) -> None:
     """Retrace `gather`: the root of a spread first gets its whole through the ones beyond."""
     spread, *beyond = spreads
     holder, root = divmod(holder, spread.size)
     if beyond and spread.rank == root:
-        whole, outer = spread.empty_whole(box), whole
+        whole, outer = spread.empty_whole(shard), whole
         _scatter(beyond, outer, whole, holder)
-    spread.scatter(whole, box, root)
+    spread.scatter(whole, shard, root)

@@ -7,10 +7,16 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
-from turnout.api import Device, Optimizer, OptimizerBuilder, Precision, Weight
-from turnout_plugins.kernels import adamw
-from turnout_plugins.kernels.op import Function
-from turnout_plugins.kernels.selection import WithKernels
+from turnout.api import (
+    AdamRates,
+    AdamState,
+    Optimizer,
+    OptimizerBuilder,
+    Precision,
+    Select,
+    Weight,
+    WithKernels,
+)
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -25,9 +31,11 @@ class AdamW(WithKernels, OptimizerBuilder):
     weight_decay: NonNegativeFloat = 0.1
     """Applies to matrices, and not to biases or norm gains."""
 
-    def resolve(self, device: Device, precision: Precision) -> Self:
+    operations = ("adamw",)
+
+    def with_kernels(self, select: Select, precision: Precision) -> Self:
         # The update is in fp32 under every policy.
-        return self.select("optimizer", ["adamw"], device, Precision())
+        return super().with_kernels(select, Precision())
 
     def build(self, weights: Sequence[Weight], precision: Precision) -> Optimizer:
         return FusedAdamW(self, weights)
@@ -35,8 +43,7 @@ class AdamW(WithKernels, OptimizerBuilder):
 
 class FusedAdamW(Optimizer):
     def __init__(self, options: AdamW, weights: Sequence[Weight]) -> None:
-        self._options = options
-        self._update: Function = adamw.adamw if options._native else adamw.reference
+        self._options, self._kernels = options, options.runs_on
         self.state = {
             weight.name: {
                 "step": weight.values.new_zeros(()),
@@ -51,11 +58,10 @@ class FusedAdamW(Optimizer):
             states = [self.state[weights[n].name] for n in members]
             tensors = [[state[key] for state in states] for key in ("exp_avg", "exp_avg_sq", "step")]
             if members:
-                self._groups.append((members, [weights[n].values for n in members], tensors, decay))
+                self._groups.append((members, AdamState([weights[n].values for n in members], *tensors), decay))
 
     def step(self, grads: Sequence[Tensor], lr: float, divisor: Tensor, skip: Tensor) -> None:
         betas, eps = self._options.betas, self._options.eps
-        for members, values, state, decay in self._groups:
-            self._update(
-                values, [grads[n].contiguous() for n in members], *state, lr, *betas, decay, eps, divisor, skip
-            )
+        for members, state, decay in self._groups:
+            rates = AdamRates(lr, *betas, decay, eps)
+            self._kernels.adamw(state, [grads[n].contiguous() for n in members], rates, divisor, skip)

@@ -65,24 +65,26 @@ class MuonWithAdamW(Optimizer):
         pull, decay = taken * (1 - options.momentum), 1 - taken * (lr * options.weight_decay)
         self._adamw.step([grads[n] for n in self._others], lr, divisor, skip)
         for stack in self._stacks:
-            weights, boxes = [self._weights[n] for n in stack], [grads[n].div_(divisor).nan_to_num_() for n in stack]
-            for weight, box in zip(weights, boxes, strict=True):
-                box.lerp_(self.state[weight.name]["momentum"].lerp_(box, pull), options.momentum)
-            self._orthogonalize(weights, boxes)
+            weights, shards = [self._weights[n] for n in stack], [grads[n].div_(divisor).nan_to_num_() for n in stack]
+            for weight, shard in zip(weights, shards, strict=True):
+                shard.lerp_(self.state[weight.name]["momentum"].lerp_(shard, pull), options.momentum)
+            self._orthogonalize(weights, shards)
             size = lr * _ADAMW_RMS * max(weights[0].shape) ** 0.5
-            for weight, update in zip(weights, boxes, strict=True):
+            for weight, update in zip(weights, shards, strict=True):
                 weight.values.mul_(decay).addcmul_(update, taken, value=-size)
 
-    def _orthogonalize(self, weights: Sequence[Weight], boxes: Sequence[Tensor]) -> None:
-        """Overwrite boxes of matrices of one shape. The matrices are dealt to their holders in turn."""
-        dealt = [(weight, box, n % weight.holders) for n, (weight, box) in enumerate(zip(weights, boxes, strict=True))]
-        gathered = (weight.gather(box, holder) for weight, box, holder in dealt)
+    def _orthogonalize(self, weights: Sequence[Weight], shards: Sequence[Tensor]) -> None:
+        """Overwrite shards of matrices of one shape. The matrices are dealt to their holders in turn."""
+        dealt = [
+            (weight, shard, n % weight.holders) for n, (weight, shard) in enumerate(zip(weights, shards, strict=True))
+        ]
+        gathered = (weight.gather(shard, holder) for weight, shard, holder in dealt)
         own = {n: whole for n, whole in enumerate(gathered) if whole is not None}
         if own:
             results = orthogonalize(torch.stack([*own.values()]), self._options.ns_steps, self._dtype)
             own = dict(zip(own, results, strict=True))
-        for n, (weight, box, holder) in enumerate(dealt):
-            weight.scatter(own.get(n), box, holder)
+        for n, (weight, shard, holder) in enumerate(dealt):
+            weight.scatter(own.get(n), shard, holder)
 
 
 def _stacks(weights: Sequence[Weight], indices: Sequence[int]) -> Iterator[list[int]]:

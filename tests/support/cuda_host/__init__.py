@@ -3,13 +3,12 @@
 import ctypes
 import subprocess
 import tempfile
-from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
-from unittest.mock import patch
 
 import torch
 
+from tests.support.kernels import cpu_tensors_go_to
 from turnout.api import shipped
 from turnout_plugins.kernels.cuda.launches import Launches
 from turnout_plugins.kernels.cuda.program import parameter_block
@@ -73,21 +72,6 @@ class _Fenced:
         self.tensor.data.copy_(self.copy)
 
 
-@contextmanager
 def cuda_kernels_on(machine):
     """Inside, Turnout's ops give CPU tensors to the CUDA launches, which this machine runs."""
-
-    def kernel(op, launch):
-        def run(*arguments):
-            outputs = op._allocate(*arguments)
-            each = outputs if isinstance(outputs, tuple) else (outputs,)
-            launch(*arguments, *(None if output is None else output.fill_(torch.nan) for output in each))
-            return outputs
-
-        return run
-
-    with ExitStack() as stack:
-        for op, launch in Launches(lambda device: machine).by_op().items():
-            stack.enter_context(patch.dict(op._kernels, cpu=kernel(op, launch)))
-            stack.enter_context(patch.object(op, "_dispatch", kernel(op, launch)))
-        yield
+    return cpu_tensors_go_to(Launches(lambda device: machine))

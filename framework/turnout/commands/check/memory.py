@@ -48,7 +48,7 @@ class _Unit:
     elements: int
     gathered: bool = False
     reduced: bool = False
-    """Whether this step has left the rank a sum of its box of their gradient."""
+    """Whether this step has left the rank a sum of its shard of their gradient."""
     waiting: bool = False
     """Whether whole fp32 gradients wait for a later reduction."""
 
@@ -79,7 +79,7 @@ class _Step:
     def run(self) -> Memory:
         plan, share, ledger = self._plan, self._share, self._ledger
         held = share.held(self._place)
-        weights = _FP32 * sum(math.prod(share.box(name)) for name in held)
+        weights = _FP32 * sum(math.prod(share.shard(name)) for name in held)
         state, update = trace_optimizer(plan, share, held)
         ledger.change(weights=weights, optimizer=state)
         if self._alone and self._narrow != _FP32:
@@ -200,9 +200,9 @@ class _Step:
             ledger.change(gradients=-fresh)
         self._buffer("reduce", wide * unit.elements)
         ledger.change(gradients=-(whole if unit.waiting else fresh))
-        box = unit.elements // layout.parameter_shards
-        ledger.borrow(communication=wide * box)
-        ledger.change(gradients=0 if unit.reduced else _FP32 * box)
+        shard = unit.elements // layout.parameter_shards
+        ledger.borrow(communication=wide * shard)
+        ledger.change(gradients=0 if unit.reduced else _FP32 * shard)
         unit.reduced, unit.waiting = True, False
 
     def _collect(self) -> None:

@@ -52,7 +52,7 @@ class Share:
             whole,
             {name: _cut(shape, axes.get(name), ways) for name, shape in whole.items()},
             frozenset(name for parameter, name in names.items() if not parameter.requires_grad),
-            [names[table.weight] for table in model.tables],
+            [names[embedding.weight] for embedding in model.embeddings],
             [names[p] for p in (*model.norm.parameters(), model.projection)],
             [[names[p] for p in block.parameters()] for block in model.blocks.values()],
             passes,
@@ -71,7 +71,7 @@ class Share:
         """The tokens of each sample in the residual stream."""
         return self.length // self.ways
 
-    def box(self, name: str) -> Shape:
+    def shard(self, name: str) -> Shape:
         """What a rank stores of a parameter."""
         return _cut(self.shapes[name], 0, self.layout.parameter_shards)
 

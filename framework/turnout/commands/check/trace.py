@@ -6,24 +6,20 @@ its own code, and a model of any depth takes the same time.
 
 import weakref
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import (
-    FakeTensorMode,
-)
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from turnout.base import internals
 from turnout.commands.check.share import Share
 from turnout.contracts.batch import Batch
 from turnout.contracts.weight import Weight
 from turnout.model.gpt import GPT
-from turnout.model.initial import model_on_meta
+from turnout.model.initial import give_memory, model_on_meta
 from turnout.training.assembly import recomputed
 from turnout.training.plan import Plan
 
@@ -55,21 +51,21 @@ class Costs:
     loss: Cost
 
 
-class _Meter(TorchDispatchMode):
+class _Meter(internals.OperatorMode):
     """Counts the bytes of the storages that operators return, for as long as they live."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._seen: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._start = self._live = self._peak = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten._unique2.default:
+        if func is internals.unique:
             # The size depends on values that are not there. All may be different.
             result = args[0].flatten().clone(), torch.empty_like(args[0]), args[0].new_empty(0)
         else:
             result = func(*args, **kwargs or {})
-        for tensor in tree_leaves(result):
+        for tensor in internals.tree_leaves(result):
             if isinstance(tensor, Tensor) and (storage := tensor.untyped_storage()) not in self._seen:
                 self._seen.add(storage)
                 self._add(storage.nbytes())
@@ -87,9 +83,9 @@ class _Meter(TorchDispatchMode):
         return phase
 
 
-def model_to_trace(plan: Plan) -> tuple[GPT, FakeTensorMode]:
+def model_to_trace(plan: Plan) -> tuple[GPT, AbstractContextManager[Any]]:
     """The model on the meta device, and the mode to trace it in, whose tensors are on the CPU for any target."""
-    block, mode = plan.block, FakeTensorMode(allow_non_fake_inputs=True)
+    block, mode = plan.block, internals.FakeTensorMode(allow_non_fake_inputs=True)
     arguments = plan.shape, plan.precision, block, block.attention_backend(), plan.loss, torch.device("cpu")
     # Otherwise each parameter is allocated for a moment, and one may be larger than this machine's memory.
     with suppress(RuntimeError), mode:
@@ -103,7 +99,9 @@ def trace_model(plan: Plan, model: GPT, share: Share) -> Costs:
     kinds = [tuple((name, p.shape) for name, p in block.named_parameters()) for block in model.blocks.values()]
     samples = dict(zip(kinds, model.blocks.values(), strict=True))
     with _Meter() as meter, torch.enable_grad():
-        _give_fake_parameters(model, share, samples.values())
+        give_memory(model, lambda name, _: torch.empty(share.shapes[name], dtype=model.precision.parameter))
+        for parameter in model.parameters():
+            parameter.grad_dtype = share.gradient
         if (split := plan.block.split(plan.shape)) and share.ways > 1:
             for branch in (block.get_submodule(name) for block in samples.values() for name in split.branches):
                 _see_whole_sequence(branch, share.ways, plan.precision.compute)
@@ -111,16 +109,6 @@ def trace_model(plan: Plan, model: GPT, share: Share) -> Costs:
     embedding, *blocks, loss = (Cost(phases[index], phases[-1 - index]) for index in range(len(phases) // 2))
     by_kind = dict(zip(samples, blocks, strict=True))
     return Costs(embedding, [by_kind[kind] for kind in kinds], loss)
-
-
-def _give_fake_parameters(model: GPT, share: Share, blocks: Iterable[nn.Module]) -> None:
-    used = {p for part in (*blocks, *(m for m in model.children() if m is not model.blocks)) for p in part.parameters()}
-    fakes = {
-        p: _fake_parameter(share.shapes[name], p, model, share) for name, p in model.named_parameters() if p in used
-    }
-    for module in model.modules():
-        for name, meta in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-            setattr(module, name, fakes.get(meta, meta))
 
 
 def _fake_parameter(shape: Sequence[int], like: Tensor, model: GPT, share: Share) -> nn.Parameter:
@@ -156,6 +144,7 @@ def _forward_backward(plan: Plan, model: GPT, blocks: Sequence[nn.Module], share
 
     meter.phase()
     x = ends_a_piece(model.embed(batch.tokens[:, : share.rows], context))
+    context = model.with_embedding(context, x)
     for block in blocks:
         if plan.recipe.settings.train.activation_checkpointing:
             block.forward = partial(recomputed, block.forward)
@@ -163,8 +152,8 @@ def _forward_backward(plan: Plan, model: GPT, blocks: Sequence[nn.Module], share
     normed, head = model.norm(x), model.head(projection)
     if share.ways > 1:
         normed, head = normed.to(plan.precision.compute).repeat(1, share.ways, 1), replace(head, merge=torch.clone)
-    loss = model.score(normed, head, batch.labels, torch.ones(()))
-    del x, normed, head
+    loss = model.score(normed, head, batch.labels, context, torch.ones(()))
+    del x, context, normed, head
     phases.append(meter.phase())
     loss.backward()
     return [*phases, meter.phase()]
@@ -180,20 +169,22 @@ class _FakeWeight(Weight):
     def holders(self) -> int:
         return self.ranks
 
-    def gather(self, box: Tensor, holder: int) -> Tensor | None:
-        return box if self.ranks == 1 else None if holder else box.new_empty(self.shape)
+    def gather(self, shard: Tensor, holder: int) -> Tensor | None:
+        return shard if self.ranks == 1 else None if holder else shard.new_empty(self.shape)
 
-    def scatter(self, whole: Tensor | None, box: Tensor, holder: int) -> None:
+    def scatter(self, whole: Tensor | None, shard: Tensor, holder: int) -> None:
         pass
 
 
 def trace_optimizer(plan: Plan, share: Share, names: Iterable[str]) -> tuple[int, int]:
-    """The bytes of the optimizer's state for this rank's boxes of some parameters, and those that a step borrows."""
+    """The bytes of the optimizer's state for this rank's shards of some parameters, and those that a step borrows."""
     with _Meter() as meter:
-        boxes = {name: torch.empty(share.box(name)) for name in names if name not in share.frozen}
+        shards = {name: torch.empty(share.shard(name)) for name in names if name not in share.frozen}
         ranks = plan.world.size // plan.layout.stages
-        weights = [_FakeWeight(key, share.whole[key], box, (0,) * box.ndim, ranks=ranks) for key, box in boxes.items()]
-        grads = [torch.empty_like(box) for box in boxes.values()]
+        weights = [
+            _FakeWeight(key, share.whole[key], shard, (0,) * shard.ndim, ranks=ranks) for key, shard in shards.items()
+        ]
+        grads = [torch.empty_like(shard) for shard in shards.values()]
         meter.phase()
         optimizer = plan.optimizer.build(weights, plan.precision)
         state = meter.phase().change

@@ -12,13 +12,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
+from turnout.base import internals
 from turnout.contracts.batch import Mask
 
 _WARP = 32
 
 
 @dataclass(frozen=True, eq=False)
-class Span:
+class TokenRange:
     """The same stretch of every row."""
 
     start: int
@@ -104,8 +105,8 @@ class Segments:
 class Piece:
     """Some queries, and all the keys that they see. Each sees at least one, and only those of its own segment."""
 
-    queries: Span | Segments
-    keys: Span | Segments
+    queries: TokenRange | Segments
+    keys: TokenRange | Segments
     causal: bool
     """Whether only the last query sees every key, and each one before it a key fewer. Otherwise all see all."""
 
@@ -127,13 +128,13 @@ def cut(mask: Mask, queries: int, keys: int) -> list[Piece]:
     edge = min(max(keys - mask.offset, first), queries)
     # Up to the edge each query sees one more key than the last. Beyond it the keys have run out.
     pieces = [
-        Piece(Span(start, stop), Span(0, min(mask.offset + stop, keys)), causal and stop - start > 1)
+        Piece(TokenRange(start, stop), TokenRange(0, min(mask.offset + stop, keys)), causal and stop - start > 1)
         for start, stop, causal in ((first, edge, True), (edge, queries, False))
         if keys and start < stop
     ]
     if (starts := mask.starts) is None:
         return pieces
-    version = None if starts.is_inference() else starts._version
+    version = None if starts.is_inference() else internals.tensor_version(starts)
     key = (starts.storage_offset(), starts.shape, starts.stride(), version, mask.offset, keys)
     known = _known.setdefault(starts.untyped_storage(), {})
     if key not in known:
@@ -144,8 +145,8 @@ def cut(mask: Mask, queries: int, keys: int) -> list[Piece]:
 
 
 def _by_document(piece: Piece, starts: NDArray[np.int64], offset: int, keys: int, device: torch.device) -> Piece | None:
-    """A piece of spans, with a segment for each run of queries that see from the same key."""
-    assert isinstance(piece.queries, Span)
+    """A piece of token ranges, with a segment for each run of queries that see from the same key."""
+    assert isinstance(piece.queries, TokenRange)
     batch, queries = starts.shape
     query = np.arange(queries)
     stops = np.minimum(offset + query + 1, keys)

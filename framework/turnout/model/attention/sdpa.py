@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
+from turnout.base import internals
 from turnout.model.attention.pieces import Piece
 from turnout.model.attention.piecewise import Gradients, repeat_heads, sum_heads
-
-_aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
@@ -41,14 +40,14 @@ class Flash(Kernel):
     """FlashAttention: 16-bit inputs, on Ampere and later."""
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        out, lse, *_ = _aten._flash_attention_forward(
+        out, lse, *_ = internals.flash_forward(
             *self._unbatched(q, k, v), *self._bounds(q, k), 0.0, self.piece.causal, False, scale=self.scale
         )
         return (out[None], lse[None]) if self.piece.segments else (out, lse)
 
     def backward(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor) -> Gradients:
         tensors, unused = self._unbatched(grad, q, k, v, out, lse), q.new_empty(2, dtype=torch.uint64)
-        dq, dk, dv = _aten._flash_attention_backward(
+        dq, dk, dv = internals.flash_backward(
             *tensors, *self._bounds(q, k), 0.0, self.piece.causal, unused, unused, scale=self.scale
         )
         return dq.view_as(q), dk.view_as(k), dv.view_as(v)
@@ -61,7 +60,7 @@ class Cutlass(Kernel):
     """Memory-efficient attention: fp32 too, and older GPUs. It wants a key head for each query head."""
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        out, lse, *_ = _aten._efficient_attention_forward(
+        out, lse, *_ = internals.efficient_forward(
             q, *repeat_heads(q, k, v), None, *self._bounds(q, k), 0.0, self._mask_type, True, scale=self.scale
         )
         return out, self.piece.queries.unpad(lse)
@@ -69,7 +68,7 @@ class Cutlass(Kernel):
     def backward(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor) -> Gradients:
         bounds, unused = self._bounds(q, k), torch.empty((), dtype=torch.int64)
         lse = self.piece.queries.pad(lse)
-        dq, dk, dv, _ = _aten._efficient_attention_backward(
+        dq, dk, dv, _ = internals.efficient_backward(
             grad, q, *repeat_heads(q, k, v), None, out, *bounds, lse, 0.0, unused, unused, self._mask_type, False,
             scale=self.scale,
         )  # fmt: skip
@@ -142,23 +141,21 @@ class CpuFlash(_SquareKernel):
     """The CPU's tiled kernel, for every floating-point dtype."""
 
     def _forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Any:
-        return _aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, scale=self.scale)
+        return internals.cpu_flash_forward(q, k, v, 0.0, causal, scale=self.scale)
 
     def _backward(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: bool) -> Any:
-        return _aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            grad, q, k, v, out, lse, 0.0, causal, scale=self.scale
-        )
+        return internals.cpu_flash_backward(grad, q, k, v, out, lse, 0.0, causal, scale=self.scale)
 
 
 class Cudnn(_SquareKernel):
     """cuDNN's kernels, which use the matrix instructions of Hopper and later. Each new shape builds a plan."""
 
     def _forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Any:
-        return _aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, causal, scale=self.scale)
+        return internals.cudnn_forward(q, k, v, None, True, 0.0, causal, scale=self.scale)
 
     def _backward(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: bool) -> Any:
         unused = q.new_empty((), dtype=torch.int64)
-        return _aten._scaled_dot_product_cudnn_attention_backward(
+        return internals.cudnn_backward(
             grad, q, k, v, out, lse[..., None], unused, unused, None, None, None, q.shape[2], k.shape[2], 0.0, causal,
             scale=self.scale,
         )  # fmt: skip
@@ -177,7 +174,7 @@ def fastest_kernel(q: Tensor, k: Tensor, v: Tensor, piece: Piece) -> type[Kernel
     grouped = q.shape[1] != k.shape[1]
     with torch.enable_grad():
         regular = not (piece.segments or q.shape[2] % _CUDNN_TILE or k.shape[2] % _CUDNN_TILE)
-        if regular and torch._fused_sdp_choice(q, k, v, enable_gqa=grouped) == SDPBackend.CUDNN_ATTENTION.value:
+        if regular and internals.fused_sdp_choice(q, k, v, enable_gqa=grouped) == SDPBackend.CUDNN_ATTENTION.value:
             return Cudnn
         inputs = torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, False, grouped)
         return Flash if torch.backends.cuda.can_use_flash_attention(inputs) else Cutlass

@@ -10,7 +10,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from turnout.contracts.batch import Cache, Context, Mask
-from turnout.contracts.block import STANDARD_LAYOUT, BlockBuilder, Recorder
+from turnout.contracts.block import STANDARD_LAYOUT, Recorder
+from turnout.contracts.loss import soft_cap
+from turnout.model.block import BlockBuilder
 from turnout.model.generation.kv_cache import CacheView, KeyValues, OneQuery
 from turnout.model.gpt import GPT
 
@@ -35,8 +37,9 @@ class Network:
     def hidden(self, tokens: Tensor, positions: Tensor, mask: Mask, cache: Cache | None = None) -> Tensor:
         """(1, length) ids to the (length, d_model) input of the output projection."""
         gpt = self.gpt
-        context = Context(positions, positions, mask, gpt.precision.compute, cache=cache)
-        normed: Tensor = gpt.norm(gpt.transform(gpt.embed(tokens, context), context, gpt.blocks.values()))
+        context = Context(positions, positions, mask, gpt.precision.compute, cache=cache, tokens=tokens, step=gpt.step)
+        x = gpt.embed(tokens, context)
+        normed: Tensor = gpt.norm(gpt.transform(x, gpt.with_embedding(context, x), gpt.blocks.values()))
         return normed[0]
 
     def hidden_of_all(self, ids: Sequence[int]) -> Tensor:
@@ -45,7 +48,8 @@ class Network:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """(length, d_model) to (length, vocab_size) in fp32."""
-        return self.block.linear()(hidden.to(self.head.dtype), self.head, None).float()
+        logits = self.block.linear()(hidden.to(self.head.dtype), self.head, None)
+        return soft_cap(logits.float(), self.gpt.logit_cap)
 
 
 class Decoder:

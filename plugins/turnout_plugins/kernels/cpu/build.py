@@ -15,8 +15,7 @@ from pathlib import Path
 
 import torch
 
-from turnout.api import cache_folder, shipped
-from turnout_plugins.kernels.selection import Unavailable
+from turnout.api import Unavailable, cache_folder, publish, shipped
 
 _AVX2 = ("-mavx2", "-mfma")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
@@ -72,9 +71,7 @@ def _compile(sources: Sequence[Path], flags: Sequence[str], library: Path) -> No
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             list(pool.map(lambda source, to: run("-c", source, "-o", to), sources, objects))
         run("-shared", *objects, "-o", linked)
-        with linked.open("rb") as file:
-            os.fsync(file.fileno())
-        linked.replace(library)
+        publish(linked, library)
 
 
 def _compiler() -> list[str]:

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from turnout.api import Unavailable, internals
 from turnout_plugins.kernels.cpu.build import built
-from turnout_plugins.kernels.selection import Unavailable
 
 _TAGS = {torch.float32: 0, torch.bfloat16: 1, torch.int64: 0}
 _NUMBERS = {int, float, bool}
@@ -50,7 +50,7 @@ class Library:
     def __init__(self, flags: Sequence[str]) -> None:
         try:
             self._functions = _open(built(flags))
-            aten = ctypes.CDLL(str(next(Path(torch.__file__).parent.glob("lib/libtorch_cpu.*"), torch._C.__file__)))
+            aten = ctypes.CDLL(str(next(Path(torch.__file__).parent.glob("lib/libtorch_cpu.*"), internals.extension)))
         except OSError as error:
             raise Unavailable(f"the kernels could not be built or loaded: {error}") from error
         self._kernels: dict[str, tuple[Any, Callable[..., bytes]]] = {}
@@ -65,10 +65,11 @@ class Library:
         function, pack = self._kernels[name]
         packed = pack(*[field if type(field) in _NUMBERS else 0 if field is None else dense(field) for field in fields])
         if (tape := TAPE.get()) is not None:
-            tape.append(partial(_run, function, packed))
+            tape.append(partial(_run, function, packed, fields))
         _run(function, packed)
 
 
-def _run(function: Any, packed: bytes) -> None:
+def _run(function: Any, packed: bytes, kept: object = None) -> None:
+    """`packed` holds bare addresses, so a recorded call has `kept` keep their tensors alive."""
     if function(packed):
         raise MemoryError(f"the CPU kernel {function.__name__} could not get its working memory")

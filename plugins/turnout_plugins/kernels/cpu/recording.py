@@ -14,7 +14,6 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from turnout_plugins.kernels.cpu.library import TAPE
-from turnout_plugins.kernels.op import Function
 
 _ALLOCATORS = (torch.empty, torch.empty_like, Tensor.new_empty)
 _IN_PLACE = re.compile(r"[a-z]\w*_|__(setitem|iadd|isub|imul|itruediv)__")
@@ -45,17 +44,21 @@ class _Recording(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[Callable[[], object]] = []
-        # A kernel's call holds bare addresses. Each was asked of a tensor here, which therefore stays alive.
-        self._addressed: list[Tensor] = []
+        self._kept: list[object] = []
 
     def __torch_function__(
-        self, function: Function, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+        self,
+        function: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        call = partial(function, *args, **kwargs)
+        call, before = partial(function, *args, **kwargs), len(self.calls)
         result = call()
-        if function is Tensor.data_ptr:
-            self._addressed.append(args[0])
+        if len(self.calls) > before:
+            # It was one of Turnout's ops, whose call is on the tape with the bare addresses of these tensors.
+            self._kept.append((args, result))
         elif "out" in kwargs or _IN_PLACE.fullmatch(function.__name__):
             self.calls.append(call)
         elif function not in _ALLOCATORS:

@@ -2,14 +2,13 @@
 
 import hashlib
 import os
-import uuid
 from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
 from cuda.bindings import nvrtc
 
-from turnout.api import cache_folder, shipped
+from turnout.api import cache_folder, replacing, shipped
 from turnout_plugins.kernels.cuda.program import Program
 
 # With denormals flushed, an exponential is one instruction.
@@ -56,10 +55,8 @@ def cached_cubin(program: Program, architecture: int) -> bytes:
             return cubin
     cubin = compile_program(program, architecture).cubin
     # Ranks that compile at once each write a file of their own, and need no lock. A full disk costs only time.
-    with suppress(OSError):
-        draft = path.with_suffix(f".{uuid.uuid4().hex}")
+    with suppress(OSError), replacing(path) as draft:
         draft.write_bytes(hashlib.sha256(cubin).digest() + cubin)
-        draft.replace(path)
     return cubin
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
+from turnout.api import internals
 from turnout_plugins.kernels.cuda.compiler import cached_cubin, checked
 from turnout_plugins.kernels.cuda.program import Argument, Program, parameter_block
 
@@ -25,7 +26,7 @@ class Gpu:
 
     def run(self, program: Program, blocks: int, arguments: Sequence[Argument]) -> None:
         """Queue a kernel, compiling it if this is its first use."""
-        parameters, stream = parameter_block(arguments), torch._C._cuda_getCurrentRawStream(self._index)
+        parameters, stream = parameter_block(arguments), internals.current_raw_stream(self._index)
         # The calling thread, such as autograd's, may have another device's context, or none yet.
         checked(driver.cuCtxPushCurrent(self._context))
         try:

@@ -5,17 +5,18 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Protocol
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor
 
-from turnout.api import IGNORE, rotary_angles
-from turnout_plugins.kernels import activation, adamw, block_norm, cross_entropy, heads, norm, rope
+from turnout.api import IGNORE, internals, rotary_angles
+from turnout_plugins.kernels import activation, adamw, cross_entropy, norm, rope
+from turnout_plugins.kernels.adamw import Tensors
 from turnout_plugins.kernels.cuda.program import Argument, Program, address, kinds_of
-from turnout_plugins.kernels.op import Function, Op
-
-Maybe = Tensor | None
+from turnout_plugins.kernels.norm import Four, Maybe
+from turnout_plugins.kernels.op import implement
+from turnout_plugins.kernels.rope import Heads
 
 _WARP = 32
 _WORD = 16
@@ -48,75 +49,79 @@ class Grid:
 
 @dataclass(frozen=True)
 class Launches:
-    """The kernel of each op. It takes the op's arguments and then its outputs, as `Op.kernel` describes."""
+    """A method takes the outputs to fill, and then its op's arguments."""
 
     machine: Callable[[torch.device], Machine]
 
-    def by_op(self) -> dict[Op, Function]:
-        return {
-            norm.add_norm: lambda *arguments: self.add_norm(*arguments, None),
-            block_norm.add_norm_centered: self.add_norm,
-            norm.add_norm_backward: self.add_norm_backward,
-            activation.activate: self.activate,
-            activation.activate_backward: self.activate_backward,
-            rope.rope: self.rope,
-            heads.split_heads: self.split_heads,
-            heads.join_heads: self.join_heads,
-            cross_entropy.logsumexp: self.logsumexp,
-            cross_entropy.cross_entropy: self.cross_entropy,
-            adamw.adamw: self.adamw,
-        }
+    def register(self, device: torch.library.Library) -> None:
+        implement(device, norm.add_norm, self.add_norm)
+        implement(device, norm.add_norm_backward, self.add_norm_backward)
+        implement(device, activation.activate, self.activate)
+        implement(device, activation.activate_backward, self.activate_backward)
+        implement(device, rope.rope, self.rope)
+        implement(device, rope.split_heads, self.split_heads)
+        implement(device, rope.join_heads, self.join_heads)
+        implement(device, cross_entropy.logsumexp, self.logsumexp)
+        implement(device, cross_entropy.cross_entropy, self.cross_entropy)
+        implement(device, adamw.adamw, self.adamw)
 
-    def add_norm(self, *arguments: Any) -> None:
-        x, branch, bias, *dropout, gain, shift, eps, rms, _, stream, normed, stats, centered = arguments
-        like = branch if x is None else x
+    # fmt: off
+    def add_norm(
+        self, out: Four, /, x: Maybe, branch: Maybe, keys: Maybe, positions: Maybe, site: Maybe, rate: float,
+        gain: Maybe, shift: Maybe, eps: float, rms: bool, dtype: torch.dtype, center: bool,
+    ) -> None:
+        like = cast(Tensor, branch if x is None else x)
         rows, width = _rows(like)
-        constants = width, _vector(width, x, branch, normed, bias, gain, shift), rms
-        inputs = x, branch, bias, *_dropout(*dropout), gain, shift, float(eps)
+        constants = width, _vector(width, x, branch, out[1], gain, shift), rms
         grid = Grid(self.machine(like.device), rows, _threads(width, each=24, most=1024))
-        grid.run("norm.cu", "add_norm", constants, *inputs, stream, normed, stats, centered)
+        dropout = _dropout(keys, positions, site, rate)
+        grid.run("norm.cu", "add_norm", constants, x, branch, *dropout, gain, shift, eps, *out)
 
-    def add_norm_backward(self, *arguments: Any) -> None:
-        grad_stream, grad_normed, stream, stats, _, *dropout, gain, _, rms, _, _ = arguments[:-5]
-        grad_x, grad_branch, *totals = arguments[-5:]
-        like = grad_normed if grad_stream is None else grad_stream
+    def add_norm_backward(
+        self, out: Four, /, grad_stream: Maybe, grad_normed: Maybe, source: Maybe, stats: Maybe, keys: Maybe,
+        positions: Maybe, site: Maybe, rate: float, gain: Maybe, shift: Maybe, rms: bool, x_dtype: torch.dtype | None,
+        branch_dtype: torch.dtype | None,
+    ) -> None:
+        like, (grad_x, grad_branch, *totals) = cast(Tensor, grad_normed if grad_stream is None else grad_stream), out
         machine, (rows, width) = self.machine(like.device), _rows(like)
-        constants = width, _vector(width, grad_stream, grad_normed, stream, grad_branch, gain), rms
-        inputs = grad_stream, grad_normed, stream, stats, *_dropout(*dropout), gain, rows
-        # A thread holds three sums and three inputs for each of its elements, and needs 80 registers for 8.
+        constants = width, _vector(width, grad_stream, grad_normed, source, grad_branch, gain), rms
+        inputs = grad_stream, grad_normed, source, stats, *_dropout(keys, positions, site, rate), gain, rows
+        # A thread holds two sums and three inputs for each of its elements, and may use 80 registers for 8.
         threads = _threads(width, each=8, most=512)
         resident = min(16, 768 // threads)
         grid = Grid(machine, min(rows, resident * machine.multiprocessors), threads, resident)
         with _column_sums(machine, like, grid.blocks, totals) as parts:
             grid.run("norm.cu", "add_norm_backward", constants, *inputs, grad_x, grad_branch, *parts)
 
-    def activate(self, up: Tensor, gate: Maybe, bias: Maybe, tanh: bool, hidden: Tensor) -> None:
-        rows, width = _rows(up)
-        vector, at_once = _vector(width, up, gate, bias), 4
-        grid, _ = _strips(self.machine(up.device), width // vector, _ceil(rows, at_once), summing=False)
-        grid.run("activation.cu", "activate", (width, vector, at_once, tanh), up, gate, bias, rows, hidden)
-
-    def activate_backward(self, *arguments: Any) -> None:
-        grad, up, gate, bias, tanh, hidden, grad_gate, grad_bias = arguments
+    def activate_backward(
+        self, _: None, /, grad: Tensor, up: Tensor, gate: Maybe, bias: Maybe, kind: int, hidden: Maybe,
+        grad_up: Tensor, grad_gate: Maybe, grad_bias: Maybe,
+    ) -> None:
         rows, width = _rows(up)
         vector, at_once = _vector(width, grad, up, gate, bias), 1
         grid, groups = _strips(self.machine(up.device), width // vector, rows, summing=bias is not None)
         with _column_sums(grid.machine, up, groups, [grad_bias]) as parts:
-            constants = width, vector, at_once, tanh
-            grid.run(
-                "activation.cu", "activate_backward", constants, grad, up, gate, bias, rows, hidden, grad_gate, *parts
-            )
+            arguments = grad, up, gate, bias, rows, hidden, grad_up, grad_gate, *parts
+            grid.run("activation.cu", "activate_backward", (width, vector, at_once, kind), *arguments)
+    # fmt: on
 
-    def rope(self, qkv: Tensor, positions: Tensor, theta: float, inverse: bool, turned: Tensor) -> None:
-        self._move_heads(qkv, [qkv, None, None], [turned, None, None], positions, theta, inverse, None)
+    def activate(self, hidden: Tensor, /, up: Tensor, gate: Maybe, bias: Maybe, kind: int) -> None:
+        rows, width = _rows(up)
+        vector, at_once = _vector(width, up, gate, bias), 4
+        grid, _ = _strips(self.machine(up.device), width // vector, _ceil(rows, at_once), summing=False)
+        grid.run("activation.cu", "activate", (width, vector, at_once, kind), up, gate, bias, rows, hidden)
 
-    def split_heads(self, qkv: Tensor, positions: Maybe, theta: float, *separate: Tensor) -> None:
-        self._move_heads(qkv, [qkv, None, None], separate, positions, theta, False, None)
+    def rope(self, out: Tensor, /, x: Tensor, positions: Tensor, theta: float, inverse: bool) -> None:
+        packed = x if x.ndim == 5 else x[:, :, :, None]
+        self._move_heads(packed, [x, None, None], [out, None, None], positions, theta, inverse)
 
-    def join_heads(self, *arguments: Any) -> None:
-        query, key, value, positions, theta, _, packed, sums = arguments
-        qkv = packed.view(*key.shape[:3], query.shape[2] // key.shape[2] + 2, key.shape[3])
-        self._move_heads(qkv, [query, key, value], [qkv, None, None], positions, theta, True, sums)
+    def split_heads(self, heads: Heads, /, qkv: Tensor, positions: Maybe, theta: float) -> None:
+        self._move_heads(qkv, [qkv, None, None], heads, positions, theta, False)
+
+    def join_heads(
+        self, qkv: Tensor, /, query: Tensor, key: Tensor, value: Tensor, positions: Maybe, theta: float
+    ) -> None:
+        self._move_heads(qkv, [query, key, value], [qkv, None, None], positions, theta, True)
 
     def _move_heads(
         self,
@@ -126,35 +131,54 @@ class Launches:
         positions: Maybe,
         theta: float,
         inverse: bool,
-        sums: Maybe,
     ) -> None:
         batch, length, kv_heads, slots, head_dim = qkv.shape
-        if positions is not None and positions.shape != (batch, length):
-            raise ValueError("rope takes one position for each token")
+        if positions is not None and (positions.shape != (batch, length) or head_dim % 2):
+            raise ValueError("rope takes one position for each token, and heads of an even size")
         part, count, tokens = head_dim if positions is None else head_dim // 2, kv_heads * slots, batch * length
         vector, at_once = _vector(part, *sources), 4 if positions is None else 2
         frequencies = None if positions is None else _frequencies(head_dim, theta, qkv.device)
         inputs = *sources, positions, frequencies, -1.0 if inverse else 1.0, tokens
-        machine = self.machine(qkv.device)
-        grid, groups = _strips(machine, count * part // vector, _ceil(tokens, at_once), sums is not None, resident=6)
-        with _column_sums(machine, qkv.flatten(2), groups, [sums]) as parts:
-            grid.run("heads.cu", "move_heads", (head_dim, vector, at_once, count, slots), *inputs, *targets, *parts)
+        grid, _ = _strips(self.machine(qkv.device), count * part // vector, _ceil(tokens, at_once), False, resident=6)
+        grid.run("heads.cu", "move_heads", (head_dim, vector, at_once, count, slots), *inputs, *targets)
 
-    def logsumexp(self, logits: Tensor, size: int, lse: Tensor) -> None:
-        self.cross_entropy(logits, size, None, 0, None, None, lse)
+    def logsumexp(self, lse: Tensor, /, logits: Tensor, size: int, cap: float) -> None:
+        self.cross_entropy(lse, logits, size, cap, None, 0, None, None)
 
     def cross_entropy(
-        self, logits: Tensor, size: int, labels: Maybe, first_id: int, lse: Maybe, grad: Maybe, losses: Tensor
+        self,
+        out: Tensor,
+        /,
+        logits: Tensor,
+        size: int,
+        cap: float,
+        labels: Maybe,
+        first_id: int,
+        lse: Maybe,
+        grad: Maybe,
     ) -> None:
         rows, width = _rows(logits)
-        vector, kept = _vector(width, logits), 4
+        # The cap's arithmetic takes the registers of two packs.
+        vector, kept = _vector(width, logits), 2 if cap else 4
         # With two blocks on a multiprocessor, one reads while the other writes.
         grid = Grid(self.machine(logits.device), rows, _threads(width, each=kept * vector, most=512), resident=2)
-        arguments = logits, size, labels, first_id, IGNORE, lse, grad, losses
-        grid.run("cross_entropy.cu", "cross_entropy", (width, vector, kept), *arguments)
+        arguments = logits, size, labels, first_id, IGNORE, lse, grad, cap, out
+        grid.run("cross_entropy.cu", "cross_entropy", (width, vector, kept, cap > 0), *arguments)
 
-    def adamw(self, *arguments: Any) -> None:
-        values, grads, first, second, steps, lr, beta1, beta2, weight_decay, eps, divisor, skip, _ = arguments
+    def adamw(
+        self,
+        _: None,
+        /,
+        values: Tensors,
+        grads: Tensors,
+        first: Tensors,
+        second: Tensors,
+        steps: Tensors,
+        rates: list[float],
+        divisor: Tensor,
+        skip: Tensor,
+    ) -> None:
+        lr, beta1, beta2, weight_decay, eps = rates
         chunk, blocks, entries = 2**13, 0, []
         for tensors in zip(values, grads, first, second, steps, strict=True):
             entries.append([*map(address, tensors), tensors[0].numel(), blocks])
@@ -162,8 +186,8 @@ class Launches:
         vector = math.gcd(_WORD, *[start for entry in entries for start in entry[:4]]) // 4
         table = torch.tensor(entries, pin_memory=skip.is_cuda).to(skip.device, non_blocking=True)
         skipped = skip.float()
-        torch._foreach_add_(steps, [1 - skipped] * len(steps))
-        options = map(float, (lr, 1 - beta1, 1 - beta2, 1 - lr * weight_decay, eps))
+        internals.foreach_add_(steps, [1 - skipped] * len(steps))
+        options = lr, 1 - beta1, 1 - beta2, 1 - lr * weight_decay, eps
         grid = Grid(self.machine(skip.device), blocks, threads=256)
         grid.run("adamw.cu", "adamw", (vector, chunk), table, len(entries), *options, divisor, skipped)
 

@@ -1,4 +1,4 @@
-// Whole matrix products. Each thread takes a rectangle of the output, packs a block of the right matrix that
+// Whole matrix multiplications. Each thread takes a rectangle of the output, packs a block of the right matrix that
 // fits its L2 cache, and streams the left matrix's rows past it.
 #include <vector>
 
@@ -19,7 +19,7 @@ struct Matrix {
 };
 
 // `out = left @ right + bias`, or `out += left @ right` in fp32. `out` is contiguous.
-struct Product {
+struct Matmul {
   Matrix left, right;
   Floats bias, out;
   Index rows, columns, depth, accumulate;
@@ -30,8 +30,8 @@ constexpr Index BLOCK_WORDS = (LANES == 16 ? 384 : 192) * 1024 / sizeof(Word), M
 // These bound the packed left matrix and the partial sums that a thread holds.
 constexpr Index MOST_ROWS = 1536, MOST_COLUMNS = 1024;
 
-// A part of a product: ranges of its rows, columns and depth.
-struct Box {
+// A part of a matmul: ranges of its rows, columns and depth.
+struct Part {
   Span rows, columns, depth;
 };
 
@@ -45,20 +45,20 @@ void for_pieces(Span range, Index most, Index unit, Body body) {
 
 // One block of the right matrix, and the rows that pass it. Steps of one `group` of columns share a packed
 // left matrix and a buffer of partial sums.
-struct Step : Box {
+struct Step : Part {
   Span group;
 
   bool starts_group() const { return columns.begin == group.begin; }
 };
 
 template <class T>
-std::vector<Step> plan(const Box& box, bool packs_left) {
-  Index words = divide_up(box.depth.size(), PER_WORD<T>);
+std::vector<Step> plan(const Part& part, bool packs_left) {
+  Index words = divide_up(part.depth.size(), PER_WORD<T>);
   Index width = round_down(BLOCK_WORDS / round_up(divide_up(words, divide_up(words, MOST_WORDS)), LANES), PANEL);
   std::vector<Step> steps;
-  for_pieces(box.rows, MOST_ROWS, LEFT_PANEL, [&](Span rows) {
-    for_pieces(box.columns, packs_left ? MOST_COLUMNS : width, PANEL, [&](Span group) {
-      for_pieces(box.depth, MOST_WORDS * PER_WORD<T>, LANES * PER_WORD<T>, [&](Span depth) {
+  for_pieces(part.rows, MOST_ROWS, LEFT_PANEL, [&](Span rows) {
+    for_pieces(part.columns, packs_left ? MOST_COLUMNS : width, PANEL, [&](Span group) {
+      for_pieces(part.depth, MOST_WORDS * PER_WORD<T>, LANES * PER_WORD<T>, [&](Span depth) {
         for_pieces(group, width, PANEL, [&](Span columns) { steps.push_back({{rows, columns, depth}, group}); });
       });
     });
@@ -119,7 +119,7 @@ Right pack_block(const Matrix& x, const Step& step) {
 
 // Passes a step's strips by its block. Meanwhile it fetches the next strip, and a share of what the next step packs.
 template <class T>
-void run_step(const Product& p, const Step& step, const Step* next, const Strips& left, const Target& target) {
+void run_step(const Matmul& p, const Step& step, const Step* next, const Strips& left, const Target& target) {
   const Right right = pack_block<T>(p.right, step);
   const Index rows = step.rows.size(), columns = step.columns.size();
   const Index strips = divide_up(rows, TILE_ROWS), size = target.data.element_size();
@@ -140,17 +140,17 @@ void run_step(const Product& p, const Step& step, const Step* next, const Strips
   }
 }
 
-// `whole` is where the product's first element goes.
+// `whole` is where the matmul's first element goes.
 template <class T>
-void multiply_box(const Product& p, const Box& box, const Target& whole) {
+void multiply_part(const Matmul& p, const Part& part, const Target& whole) {
   static thread_local Scratch memory;
-  const std::vector<Step> steps = plan<T>(box, p.left.column_stride != 1);
+  const std::vector<Step> steps = plan<T>(part, p.left.column_stride != 1);
   Strips left{};
   float* sums = nullptr;
   for (const Step& step : steps) {
     if (step.starts_group()) left = Strips::of<T>(p.left, step);
     // Sums stay in fp32 until the last step of the depth.
-    const bool first = step.depth.begin == box.depth.begin, last = step.depth.end == box.depth.end;
+    const bool first = step.depth.begin == part.depth.begin, last = step.depth.end == part.depth.end;
     Target target = whole.at(step.rows.begin, step.columns.begin), partial = target;
     if (whole.data.is_bf16() && !(first && last)) {
       if (first && step.starts_group()) sums = memory.take<float>(step.rows.size() * step.group.size());
@@ -162,14 +162,14 @@ void multiply_box(const Product& p, const Box& box, const Target& whole) {
   }
 }
 
-// The size of each thread's box.
+// The size of each thread's part.
 struct Grid {
   Index height, width, depth;
 };
 
-// Of the grids with a box for each thread, this takes the one whose boxes cost least, in multiplications of a word.
+// Of the grids with a part for each thread, this takes the one whose parts cost least, in multiplications of a word.
 // Fetching a word costs dozens of those. Most of all a left one, since a thread has its own rows in its cache.
-Grid divide(const Product& p) {
+Grid divide(const Matmul& p) {
   const Index threads = std::min(thread_count(), divide_up(std::max<Index>(p.rows, 16) * p.columns * p.depth, 1 << 18));
   const Index per_word = p.left.data.is_bf16() ? 2 : 1;
   constexpr Index LEFT_WORD = 48, RIGHT_WORD = 16, PARTIAL_SUM = 12;
@@ -192,7 +192,7 @@ Grid divide(const Product& p) {
 constexpr Index FEW_ROWS = 4;
 
 template <class T>
-void dot_products(const Product& p, Index begin, Index end) {
+void dot_products(const Matmul& p, Index begin, Index end) {
   constexpr int TOGETHER = 4;
   for (Index column = begin; column < end; column += TOGETHER) {
     const T* right[TOGETHER];
@@ -215,7 +215,7 @@ void dot_products(const Product& p, Index begin, Index end) {
   }
 }
 
-void product(const Product& p) {
+void matmul(const Matmul& p) {
   if (!p.rows || !p.columns) return;
   if (!p.depth || (p.rows <= FEW_ROWS && p.left.column_stride == 1 && p.right.row_stride == 1)) {
     auto run = p.left.data.is_bf16() ? dot_products<BFloat16> : dot_products<float>;
@@ -230,17 +230,17 @@ void product(const Product& p) {
   const Grid grid = divide(p);
   const Index down = divide_up(p.rows, grid.height), across = divide_up(p.columns, grid.width);
   const Index layers = divide_up(p.depth, grid.depth), area = p.rows * p.columns;
-  // Where the depth is divided, each layer of boxes has an output of its own, and these are added in order.
+  // Where the depth is divided, each layer of parts has an output of its own, and these are added in order.
   float* outputs = layers > 1 ? layer_memory.take<float>(layers * area) : nullptr;
-  auto run = p.left.data.is_bf16() ? multiply_box<BFloat16> : multiply_box<float>;
+  auto run = p.left.data.is_bf16() ? multiply_part<BFloat16> : multiply_part<float>;
   parallel(layers * down * across, [&](Index task) {
     auto piece = [](Index index, Index size, Index total) {
       return Span{index * size, std::min((index + 1) * size, total)};
     };
     Index layer = task / across / down;
-    Box box{piece(task / across % down, grid.height, p.rows), piece(task % across, grid.width, p.columns),
+    Part part{piece(task / across % down, grid.height, p.rows), piece(task % across, grid.width, p.columns),
             piece(layer, grid.depth, p.depth)};
-    run(p, box, outputs ? Target::set(outputs + layer * area, p.columns) : whole);
+    run(p, part, outputs ? Target::set(outputs + layer * area, p.columns) : whole);
   });
   if (!outputs) return;
   parallel_rows(p.rows, p.columns * layers, [&](Index begin, Index end) {
@@ -263,9 +263,10 @@ struct Linear {
 };
 
 void linear(const Linear& a) {
-  product({{a.x, a.inputs, 1}, {a.weight, 1, a.inputs}, a.bias, a.out, a.rows, a.outputs, a.inputs, false});
+  matmul({{a.x, a.inputs, 1}, {a.weight, 1, a.inputs}, a.bias, a.out, a.rows, a.outputs, a.inputs, false});
 }
 
+// Each gradient is optional.
 struct LinearBackward {
   Floats grad, x, weight, grad_x, grad_weight, grad_bias;
   Index rows, inputs, outputs;
@@ -280,12 +281,14 @@ void linear_backward(const LinearBackward& a) {
       }
     });
   }
-  product({{a.grad, 1, a.outputs}, {a.x, a.inputs, 1}, {}, a.grad_weight, a.outputs, a.inputs, a.rows, false});
-  product({{a.grad, a.outputs, 1}, {a.weight, a.inputs, 1}, {}, a.grad_x, a.rows, a.inputs, a.outputs, false});
+  if (a.grad_weight)
+    matmul({{a.grad, 1, a.outputs}, {a.x, a.inputs, 1}, {}, a.grad_weight, a.outputs, a.inputs, a.rows, false});
+  if (a.grad_x)
+    matmul({{a.grad, a.outputs, 1}, {a.weight, a.inputs, 1}, {}, a.grad_x, a.rows, a.inputs, a.outputs, false});
 }
 
 }  // namespace
 
-EXPORT(product, Product)
+EXPORT(matmul, Matmul)
 EXPORT(linear, Linear)
 EXPORT(linear_backward, LinearBackward)

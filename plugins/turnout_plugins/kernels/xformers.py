@@ -2,29 +2,22 @@
 
 from importlib import import_module
 from itertools import accumulate
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor
 
-from turnout.api import Device, Piece, PiecewiseAttention, UserError, repeat_heads, sum_heads
-
-_REMEDY = "or set block.attention=auto"
-
-
-def require_xformers(device: Device) -> None:
-    """Say why xformers cannot run, if it cannot."""
-    if device.type != "cuda":
-        raise UserError(f"block.attention: xformers has kernels only for GPUs. Train on one, {_REMEDY}.")
-    try:
-        _fmha()
-        # It imports even if its compiled library does not load, and then has no kernel to offer.
-        if failure := import_module("xformers._cpp_lib")._cpp_library_load_exception:
-            raise ImportError(failure.__cause__ or "it was installed without its compiled library")
-    except (ImportError, OSError) as error:
-        raise UserError(
-            f"block.attention: xformers' attention cannot be loaded ({error}). "
-            f"Install Turnout with its `xformers` extra, in a build for the CUDA version of your PyTorch, {_REMEDY}."
-        ) from error
+from turnout.api import (
+    AttentionBackend,
+    Device,
+    Kernels,
+    Piece,
+    PiecewiseAttention,
+    Precision,
+    Unavailable,
+    UserError,
+    repeat_heads,
+    sum_heads,
+)
 
 
 def _fmha() -> Any:
@@ -43,6 +36,28 @@ def attention_bias(piece: Piece) -> Any:
     )
     kind = biases.BlockDiagonalCausalFromBottomRightMask if piece.causal else biases.BlockDiagonalMask
     return kind(queries, keys)
+
+
+class Xformers(Kernels):
+    """Attention by xformers, which needs that package and a GPU. All else is plain PyTorch."""
+
+    def resolve(self, device: Device, precision: Precision) -> Self:
+        if device.type != "cuda":
+            raise Unavailable("xformers has kernels only for GPUs")
+        try:
+            _fmha()
+            # It imports even if its compiled library does not load, and then has no kernel to offer.
+            if failure := import_module("xformers._cpp_lib")._cpp_library_load_exception:
+                raise ImportError(failure.__cause__ or "it was installed without its compiled library")
+        except (ImportError, OSError) as error:
+            raise Unavailable(
+                f"xformers' attention cannot be loaded ({error}). It comes with Turnout's `xformers` extra, "
+                "and must be built for the CUDA version of your PyTorch"
+            ) from error
+        return self
+
+    def attention_backend(self) -> AttentionBackend:
+        return XformersAttention()
 
 
 class XformersAttention(PiecewiseAttention):
@@ -85,5 +100,5 @@ def _operators(*inputs: Any) -> Any:
         reasons.append(f"{family.FwOp.NAME}: {against[0] if against else 'not built'}")
     raise UserError(
         f"block.attention: xformers has no kernel for this model on this GPU ({'; '.join(reasons)}). "
-        f"Change what those name, {_REMEDY}."
+        "Change what those name, or set block.attention=auto."
     )

@@ -1,0 +1,203 @@
+"""The contract of the `kernels` kind: how each fused operation is computed, for every block alike."""
+
+from typing import Literal, NamedTuple, Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from turnout.base import internals
+from turnout.base.hardware import Device
+from turnout.contracts.attention import Attention, AttentionBackend, unpack
+from turnout.contracts.batch import IGNORE, Context
+from turnout.contracts.block import Recorder
+from turnout.contracts.loss import Head, soft_cap
+from turnout.contracts.options import Options
+from turnout.contracts.precision import Precision
+from turnout.model.attention import TorchAttention
+from turnout.model.functions import dropout_mask, rotary_angles, rotate, widen
+
+ActivationKind = Literal["gelu", "gelu_tanh", "swiglu", "relu2"]
+
+
+class Unavailable(Exception):
+    """Kernels cannot be built or loaded, or do not serve a device or a dtype. The message says why."""
+
+
+class Projection(NamedTuple):
+    weight: Tensor
+    """(outputs, inputs)"""
+    bias: Tensor | None
+
+
+class NormWeights(NamedTuple):
+    gain: Tensor
+    shift: Tensor | None
+    eps: float
+    rms: bool
+    """RMSNorm, or else LayerNorm."""
+
+
+class DropoutSite(NamedTuple):
+    """All that decides a dropout mask, which `dropout_mask` computes."""
+
+    keys: Tensor
+    """(batch,)"""
+    positions: Tensor
+    """(batch, rows)"""
+    site: Tensor
+    rate: float
+
+
+class Rotation(NamedTuple):
+    """All that decides rotary angles, which `rotary_angles` computes."""
+
+    positions: Tensor
+    """(batch, length)"""
+    theta: float
+
+
+class AdamState(NamedTuple):
+    """Contiguous fp32 weights, with their two moments and 0-dim step counts."""
+
+    values: list[Tensor]
+    first: list[Tensor]
+    second: list[Tensor]
+    steps: list[Tensor]
+
+
+class AdamRates(NamedTuple):
+    lr: float
+    beta1: float
+    beta2: float
+    weight_decay: float
+    eps: float
+
+
+class Kernels(Options):
+    """A method for each fused operation. These are the references, in plain PyTorch; a subclass overrides any of them.
+
+    A coarse operation is made of the finer ones, so an override reaches every layer that it can.
+    """
+
+    def resolve(self, device: Device, precision: Precision) -> Self:
+        """These kernels, built for the device if it is `present`. Raises `Unavailable` if they cannot serve it."""
+        return self
+
+    @property
+    def variant(self) -> str:
+        """What the run's header says beside their name, such as an instruction set."""
+        return ""
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """`F.linear`, in autocast's dtype where that is on."""
+        return F.linear(x, weight, bias)
+
+    def norm(self, x: Tensor, norm: NormWeights) -> Tensor:
+        """(..., width) to the same shape and dtype, with fp32 statistics for any mix of dtypes."""
+        wide, gain = widen(x), widen(norm.gain)
+        if norm.rms:
+            return F.rms_norm(wide, gain.shape, gain, norm.eps).to(x.dtype)
+        shift = None if norm.shift is None else widen(norm.shift)
+        return F.layer_norm(wide, gain.shape, gain, shift, norm.eps).to(x.dtype)
+
+    def dropout(self, x: Tensor, dropout: DropoutSite) -> Tensor:
+        """(batch, rows, width) to the same shape and dtype."""
+        kept = dropout_mask(dropout.keys, dropout.positions, dropout.site, x.shape[-1], dropout.rate)
+        return x * kept * (1 / (1 - dropout.rate))
+
+    def add(self, x: Tensor, branch: Tensor, dropout: DropoutSite | None) -> Tensor:
+        """The residual sum `x + dropout(branch)`, in the dtype of `x`."""
+        return (x + (branch if dropout is None else self.dropout(widen(branch), dropout))).to(x.dtype)
+
+    def add_norm(
+        self, x: Tensor, branch: Tensor | None, dropout: DropoutSite | None, norm: NormWeights, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        """The residual sum, which without a branch is `x`, and its norm in `dtype`."""
+        stream = x if branch is None else self.add(x, branch, dropout)
+        return stream, self.norm(stream, norm).to(dtype)
+
+    def activate(self, up: Tensor, gate: Tensor | None, kind: ActivationKind) -> Tensor:
+        """An MLP's activation. Only `swiglu` has a gate."""
+        if gate is not None:
+            return F.silu(gate) * up
+        if kind == "relu2":
+            return F.relu(up).square().to(up.dtype)
+        return F.gelu(up, approximate="tanh" if kind == "gelu_tanh" else "none")
+
+    def mlp(self, x: Tensor, up: Projection, gate: Projection | None, down: Projection, kind: ActivationKind) -> Tensor:
+        """A whole MLP."""
+        hidden = self.activate(self.linear(x, *up), None if gate is None else self.linear(x, *gate), kind)
+        return self.linear(hidden, *down)
+
+    def rope(self, x: Tensor, rotation: Rotation) -> Tensor:
+        """Rotary positions on (batch, length, heads, head_dim)."""
+        return rotate(x, rotary_angles(rotation.positions, x.shape[-1], rotation.theta))
+
+    def self_attention(self, qkv: Tensor, rotation: Rotation | None, attention: Attention, context: Context) -> Tensor:
+        """From a projection that `unpack` reads, through any rotary positions, to attention's output."""
+        if rotation is None:
+            return attention.packed(qkv, context)
+        query, key, value = unpack(qkv)
+        return attention(self.rope(query, rotation), self.rope(key, rotation), value, context)
+
+    def attention_backend(self) -> AttentionBackend:
+        """What computes attention."""
+        return TorchAttention()
+
+    def matmul(self, left: Tensor, right: Tensor, out: Tensor, *, add: bool = False) -> None:
+        """Write `left @ right` to `out`, or add it, outside autograd. `out` is fp32, or else has their dtype."""
+        if out.dtype == left.dtype:
+            out.addmm_(left, right, beta=int(add))
+        elif out.is_cuda:
+            torch.addmm(out, left, right, beta=int(add), out_dtype=out.dtype, out=out)
+        elif add:
+            out += left @ right
+        else:
+            out.copy_(left @ right)
+
+    def logsumexp(self, logits: Tensor, head: Head) -> Tensor:
+        """Each token's, in fp32, of (tokens, rows) logits that are not yet capped and may include padding."""
+        return soft_cap(widen(logits[:, : head.size]), head.cap).logsumexp(1)
+
+    def cross_entropy(
+        self, logits: Tensor, head: Head, labels: Tensor, lse: Tensor | None, grad: Tensor | None
+    ) -> Tensor:
+        """Each token's fp32 loss from such logits, outside autograd. It is 0 unless the label is a row of the head.
+
+        `lse` stands in for their logsumexp. Given `grad`, the 0-dim gradient of the losses' sum, the logits become
+        their own gradient, which is 0 in the padding and where the label is `IGNORE`.
+        """
+        real, column = soft_cap(widen(logits[:, : head.size]), head.cap), labels[:, None] - head.first_id
+        lse = real.logsumexp(1) if lse is None else lse
+        here, column = (column >= 0) & (column < head.size), column.clamp(0, head.size - 1)
+        losses = torch.where(here, lse[:, None] - real.gather(1, column), 0).squeeze(1)
+        if grad is not None:
+            factor = (grad * (labels != IGNORE))[:, None]
+            if head.cap is not None:
+                factor = factor * (1 - (real / head.cap).square())
+            excess = real.sub_(lse[:, None]).exp_().scatter_add_(1, column, -here.to(real.dtype))
+            logits[:, : head.size] = excess.mul_(factor)
+            logits[:, head.size :] = 0
+        return losses
+
+    def adamw(self, state: AdamState, grads: list[Tensor], rates: AdamRates, divisor: Tensor, skip: Tensor) -> None:
+        """Update all of the state in place with `grads / divisor`, unless `skip` is true."""
+        # PyTorch's fused kernel is called directly, since constructing a `torch.optim` class imports the compiler.
+        skipped = skip.float()
+        tensors: tuple[list[Tensor], ...] = (state.values, grads, state.first, state.second, [], state.steps)
+        internals.foreach_add_(state.steps, [1 - skipped] * len(grads))
+        internals.fused_adamw_(
+            *tensors, **rates._asdict(), amsgrad=False, maximize=False, grad_scale=divisor, found_inf=skipped
+        )
+
+    def recorder(self) -> Recorder | None:
+        """How generation on a CPU replays a token's kernels, if it can."""
+        return None
+
+    @classmethod
+    def overrides(cls, operation: str) -> bool:
+        return getattr(cls, operation) is not getattr(Kernels, operation)
+
+
+REFERENCE = Kernels()
