@@ -1,21 +1,24 @@
 """Time the training step that a careful user writes without Turnout, in one mode, and print it as JSON.
 
-    python benchmarks/baseline.py SHAPE [--compile] [--dtype bf16] [--device cpu] [--keep-memory] [--transformers]
+    python benchmarks/baseline.py SHAPE [--compile] [--dtype bf16] [--keep-memory] [--transformers]
 
 The step is forward, loss, backward, clipping and fused AdamW, on fp32 weights, with autocast and PyTorch's fused
-attention. SHAPE is a name, or `layers,heads,width,length,vocabulary,batch[,dropout[,kv_heads]]`. With `kv_heads`
-the model is Llama-style: RMSNorm, SwiGLU, rotary positions, no biases and an untied output.
+attention. SHAPE is a name, or `layers,heads,width,length,vocabulary,batch[,dropout[,kv_heads[,d_mlp]]]`.
+With `kv_heads` the model is Llama-style: RMSNorm, SwiGLU, rotary positions and no biases. gpu/race.py times the same
+model on a GPU.
 """
 
 import argparse
 import json
 import statistics
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import turnout
 from turnout.api import DTYPES
@@ -32,6 +35,7 @@ class Shape:
     batch: int
     dropout: float = 0.0
     kv_heads: int = 0
+    d_mlp: int = 0
 
     @property
     def llama(self):
@@ -39,7 +43,7 @@ class Shape:
 
     @property
     def hidden(self):
-        return -(-self.width // 24) * 64 if self.llama else 4 * self.width
+        return self.d_mlp or (-(-self.width // 24) * 64 if self.llama else 4 * self.width)
 
     @classmethod
     def parse(cls, text):
@@ -52,16 +56,21 @@ SHAPES = {
     "small-dropout": Shape(6, 6, 384, 256, 256, 16, 0.1),
     "wide-vocab": Shape(4, 4, 256, 256, 50304, 8),
     "gpt2": Shape(12, 12, 768, 1024, 50304, 2),
+    "gpu-10m": Shape(6, 6, 384, 256, 256, 64),
     "gpu-124m": Shape(12, 12, 768, 1024, 50304, 64),
     "gpu-1b": Shape(24, 16, 2048, 2048, 50304, 4),
+    "gpu-llama-1b": Shape(16, 32, 2048, 4096, 128256, 4, 0.0, 8, 8192),
+    "gpu-llama-8b-slice": Shape(6, 32, 4096, 8192, 32000, 2, 0.0, 8, 14336),
 }
+
+GPU_ATTENTION = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION]
 
 
 def make_norm(shape):
     return nn.RMSNorm(shape.width, eps=1e-5) if shape.llama else nn.LayerNorm(shape.width)
 
 
-def turn(x, cos, sin):
+def rotate(x, cos, sin):
     first, second = x.chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
 
@@ -74,48 +83,58 @@ class Block(nn.Module):
         self.first_norm, self.second_norm = make_norm(shape), make_norm(shape)
         self.qkv = nn.Linear(width, sum(self.heads) * (width // shape.heads), bias)
         self.out = nn.Linear(width, width, bias)
-        self.gate = nn.Linear(width, shape.hidden, bias) if shape.llama else None
-        self.up, self.down = nn.Linear(width, shape.hidden, bias), nn.Linear(shape.hidden, width, bias)
-        self.drop = nn.Dropout(shape.dropout)
+        # SwiGLU's gate shares a matmul with its other input.
+        self.up = nn.Linear(width, shape.hidden * (2 if shape.llama else 1), bias)
+        self.down = nn.Linear(shape.hidden, width, bias)
 
     def forward(self, x, rotation):
-        projected = self.qkv(self.first_norm(x)).view(*x.shape[:2], sum(self.heads), -1)
-        query, key, value = (part.transpose(1, 2) for part in projected.split(self.heads, dim=2))
+        query, key, value = self.qkv(self.first_norm(x)).unflatten(-1, (sum(self.heads), -1)).split(self.heads, dim=2)
         if rotation is not None:
-            query, key = turn(query, *rotation), turn(key, *rotation)
-        grouped = self.heads[0] != self.heads[1]
-        attended = F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=grouped)
-        x = x + self.drop(self.out(attended.transpose(1, 2).reshape(x.shape)))
-        normed = self.second_norm(x)
-        hidden = F.gelu(self.up(normed)) if self.gate is None else F.silu(self.gate(normed)) * self.up(normed)
-        return x + self.drop(self.down(hidden))
+            query, key = rotate(query, *rotation), rotate(key, *rotation)
+        heads_first = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+        with sdpa_kernel(GPU_ATTENTION, set_priority=True) if x.is_cuda else nullcontext():
+            attended = F.scaled_dot_product_attention(*heads_first, is_causal=True, enable_gqa=self.shape.llama)
+        x = x + F.dropout(self.out(attended.transpose(1, 2).flatten(2)), self.shape.dropout)
+        hidden = self.up(self.second_norm(x))
+        if self.shape.llama:
+            gate, hidden = hidden.chunk(2, dim=-1)
+        hidden = F.silu(gate) * hidden if self.shape.llama else F.gelu(hidden)
+        return x + F.dropout(self.down(hidden), self.shape.dropout)
+
+
+class Loss(nn.Module):
+    """The last norm, the output projection and the loss, which compile together."""
+
+    def __init__(self, shape):
+        super().__init__()
+        self.norm = make_norm(shape)
+
+    def forward(self, x, embedding, labels):
+        return F.cross_entropy(F.linear(self.norm(x), embedding).flatten(0, 1), labels.flatten())
 
 
 class GPT(nn.Module):
     """(batch, length) inputs and labels to the mean loss."""
 
-    def __init__(self, shape):
+    def __init__(self, shape, residual=torch.float32):
         super().__init__()
 
-        def table(rows):
+        def embedding(rows):
             return nn.Parameter(torch.empty(rows, shape.width).normal_(std=0.02))
 
-        self.embedding = table(shape.vocabulary)
-        self.output = table(shape.vocabulary) if shape.llama else None
-        self.positions = None if shape.llama else table(shape.length)
-        self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.layers))
-        self.norm, self.drop = make_norm(shape), nn.Dropout(shape.dropout)
+        self.dropout, self.residual = shape.dropout, residual
+        self.embedding, self.positions = embedding(shape.vocabulary), None if shape.llama else embedding(shape.length)
+        self.blocks, self.loss = nn.ModuleList(Block(shape) for _ in range(shape.layers)), Loss(shape)
         head_dim = shape.width // shape.heads
-        angles = torch.outer(torch.arange(shape.length), 10_000 ** (-torch.arange(0, head_dim, 2) / head_dim))
+        angles = torch.outer(torch.arange(shape.length), 10_000 ** (-torch.arange(0, head_dim, 2) / head_dim))[:, None]
         self.register_buffer("rotation", torch.stack([angles.cos(), angles.sin()]) if shape.llama else None)
 
     def forward(self, inputs, labels):
         x = F.embedding(inputs, self.embedding)
-        x = self.drop(x if self.positions is None else x + self.positions)
+        x = F.dropout(x if self.positions is None else x + self.positions, self.dropout).to(self.residual)
         for block in self.blocks:
             x = block(x, self.rotation)
-        logits = F.linear(self.norm(x), self.embedding if self.output is None else self.output)
-        return F.cross_entropy(logits.view(-1, logits.shape[-1]), labels.view(-1))
+        return self.loss(x, self.embedding, labels)
 
 
 class TransformersGPT(nn.Module):
@@ -137,7 +156,7 @@ class TransformersGPT(nn.Module):
         }
         if shape.llama:
             config = transformers.LlamaConfig(
-                **common, intermediate_size=shape.hidden, num_key_value_heads=shape.kv_heads
+                **common, intermediate_size=shape.hidden, num_key_value_heads=shape.kv_heads, tie_word_embeddings=True
             )
         else:
             dropout = {"embd_pdrop": shape.dropout, "resid_pdrop": shape.dropout, "attn_pdrop": 0.0}
@@ -148,35 +167,35 @@ class TransformersGPT(nn.Module):
         return F.cross_entropy(self.model(inputs).logits.flatten(0, 1), labels.view(-1))
 
 
-def time_steps(model, shape, device, dtype, seconds):
-    """The median step, over at least three and `seconds`, after two seconds or more of warming up."""
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+def stepper(model, shape, device, dtype):
+    """A function that runs one step on new random tokens."""
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, fused=True)
 
     def step():
-        began = time.perf_counter()
-        tokens = torch.randint(shape.vocabulary, (2, shape.batch, shape.length), device=device)
+        inputs, labels = (torch.randint(shape.vocabulary, (shape.batch, shape.length), device=device) for _ in range(2))
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            loss = model(*tokens)
+            loss = model(inputs, labels)
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        if device.type == "cuda":
-            torch.cuda.synchronize()
-        return time.perf_counter() - began
 
-    warm_up, times = [step()], []
-    while sum(warm_up) < 2:
-        warm_up.append(step())
-    while len(times) < 3 or sum(times) < seconds:
-        times.append(step())
-    return statistics.median(times)
+    return step
+
+
+def median_step(step, seconds):
+    """Over at least three steps and `seconds`, after two steps of warming up."""
+    times = []
+    while len(times) < 5 or sum(times[2:]) < seconds:
+        began = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - began)
+    return statistics.median(times[2:])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("shape", type=Shape.parse, help=", ".join(SHAPES))
-    parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
     parser.add_argument("--dtype", choices=["bf16", "fp32"], help="by default, the one that the hardware has")
     parser.add_argument("--compile", action="store_true", help="compile the whole model, with its loss")
     parser.add_argument("--keep-memory", action="store_true", help="use the allocator settings of `turnout train`")
@@ -186,15 +205,13 @@ def main():
 
     if arguments.keep_memory:
         turnout.tune_process()
-    device = find_device(arguments.device)
+    device = find_device("cpu")
     dtype = DTYPES[arguments.dtype] if arguments.dtype else device.fastest_dtype
-    torch.backends.cuda.matmul.fp32_precision = "tf32"
     torch.manual_seed(0)
-    with device.torch:
-        model = (TransformersGPT if arguments.transformers else GPT)(arguments.shape).train()
+    model = (TransformersGPT if arguments.transformers else GPT)(arguments.shape).train()
     if arguments.compile:
         model.compile()
-    seconds = time_steps(model, arguments.shape, device.torch, dtype, arguments.seconds)
+    seconds = median_step(stepper(model, arguments.shape, device.torch, dtype), arguments.seconds)
     print(json.dumps({"step_seconds": seconds, "peak_memory": peak_memory(device)}))
 
 

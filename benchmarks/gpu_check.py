@@ -1,6 +1,6 @@
 """Check Turnout on one GPU: its tests, each kernel's speed, and whole steps beside compiled PyTorch.
 
-    python benchmarks/gpu_check.py [--out FILE] [--only PART...] [--rehearse]
+    python benchmarks/gpu_check.py [--out FILE] [--only PART...] [--models SHAPE...] [--rehearse]
 
 It prints its tables, writes them to FILE, and exits with 1 if a check failed. `--rehearse` runs the same logic on
 the CPU at toy sizes, where the figures mean nothing.
@@ -14,17 +14,16 @@ import time
 import traceback
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 from multiprocessing import get_context
 from pathlib import Path
-from types import SimpleNamespace
 
 import steps
 import torch
 from baseline import Shape
-from gpu import attention, kernels
+from gpu import attention, kernels, meshes, race
 
 from turnout.api import Precision
 from turnout.base.hardware import find_device
@@ -33,7 +32,8 @@ from turnout_plugins.kernels import cuda
 ROOT = Path(__file__).parents[1]
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-rfs", "--disable-warnings", "-p", "no:cacheprovider"]
 TESTS = ["tests/gpu", "tests/commands/test_on_gpu.py", "tests/mesh/test_context.py", "tests/data/test_loader.py"]
-PARTS = ["tests", "kernels", "attention", "steps"]
+PARTS = ["tests", "steps", "meshes", "kernels", "attention", "sanitizer"]
+"""The most valuable first."""
 
 
 @dataclass(frozen=True)
@@ -48,15 +48,13 @@ def choose_sizes(rehearse):
     if rehearse:
         return Sizes("cpu", 2**16, [(1, 400, 2, 8)], ["1,2,32,16,64,2"])
     roomy = find_device("cuda").memory > 70 * 2**30
-    models = ["gpu-124m", "gpu-1b"] if roomy else ["12,12,768,1024,50304,8"]
+    models = ["gpu-124m", "gpu-llama-1b"] if roomy else ["12,12,768,1024,50304,8"]
     return Sizes("cuda", 2**27 if roomy else 2**25, [(64, 1024, 12, 64), (4, 2048, 16, 128)], models)
 
 
-def checks():
+def sanitizer_checks():
     """Commands by name. The sanitizer sees a stray access only if each tensor is an allocation of its own."""
-    workers = ["-n", "6"] if find_spec("xdist") else []
-    yield "Tests", [*PYTEST, *workers, *TESTS, "-k", "gpu or cuda"]
-    for tool in ("memcheck", "racecheck") if shutil.which("compute-sanitizer") else ():
+    for tool in ("memcheck", "racecheck"):
         sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--kernel-name", "kns=turnout_"]
         # cuda-bindings probes for driver functions that may be absent, which memcheck would count as errors.
         sanitizer += ["--report-api-errors", "no"] if tool == "memcheck" else []
@@ -81,28 +79,23 @@ def kernel_context(device):
     return cuda_kernels_on(Host())
 
 
-def time_baseline(sizes, name, seconds):
-    rival = "compiled" if sizes.device == "cuda" else "eager"
-    options = SimpleNamespace(device=sizes.device, dtype=None, seconds=seconds, against=[rival])
-    return steps.time_rivals(name, options)[rival]
-
-
-def check_table(sizes, parts):
-    """The checks run side by side. Meanwhile the compiler's caches are filled, since no time is being taken yet."""
+def test_table(sizes, parts):
+    """Meanwhile the compiler's caches are filled for the baselines, since no time is being taken yet."""
+    command = [*PYTEST, *(["-n", "6"] if find_spec("xdist") else []), *TESTS, "-k", "gpu or cuda"]
     with ThreadPoolExecutor() as threads:
-        rows = [threads.submit(run_check, *check) for check in checks()]
-        if "kernels" in parts:
-            threads.submit(in_own_process, warm_kernels, sizes)
-        if "steps" in parts:
-            time_baseline(sizes, sizes.models[-1], seconds=0)
-    missing = [] if shutil.which("compute-sanitizer") else [["compute-sanitizer", "not run", "It is not on the PATH"]]
-    return [["Check", "Result", "Last line"], *(row.result() for row in rows), *missing]
+        row = threads.submit(run_check, "Tests", command)
+        for residual in ("fp32", "bf16") if "steps" in parts else ():
+            threads.submit(
+                lambda dtype: [in_own_process(race.warm, name, dtype, sizes.device) for name in sizes.models], residual
+            )
+    return [["Check", "Result", "Last line"], row.result()]
 
 
-def warm_kernels(sizes):
-    with kernel_context(sizes.device):
-        for work in kernels.workloads(sizes.device, sizes.elements):
-            work.make_rival()()
+def sanitizer_table():
+    if not shutil.which("compute-sanitizer"):
+        return [["Check", "Result"], ["compute-sanitizer", "not run, since it is not on the PATH"]]
+    with ThreadPoolExecutor() as threads:
+        return [["Check", "Result", "Last line"], *threads.map(lambda check: run_check(*check), sanitizer_checks())]
 
 
 def kernel_table(sizes):
@@ -115,17 +108,20 @@ def attention_table(sizes):
 
 
 def step_table(sizes):
-    rate, peak = in_own_process(steps.matrix_rate, sizes.device, None), find_device(sizes.device).peak_flops
-    options = SimpleNamespace(device=sizes.device, dtype=None, seconds=3.0 if sizes.device == "cuda" else 0.0, set=[])
-    rows = [["Model", "Turnout", "Compiled PyTorch", "Speed-up", "Memory", "Tokens/s", "MFU"]]
+    yield ["Model", "Contender", "Step", "Tokens/s", *race.KINDS, "Other", "Largest other kernels"]
     for name in sizes.models:
         shape = Shape.parse(name)
-        ours, theirs = steps.time_turnout(shape, rate, options), time_baseline(sizes, name, options.seconds)
-        seconds = ours["step_seconds"]
-        ratios = f"{theirs['step_seconds'] / seconds:.2f}", f"{ours['peak_memory'] / theirs['peak_memory']:.0%}"
-        speed = f"{shape.batch * shape.length / seconds:,.0f}", f"{ours['share'] * rate / peak:.0%}" if peak else ""
-        rows.append([name, steps.cell(ours), steps.cell(theirs), *ratios, *speed])
-    return rows
+        for contender, label in race.CONTENDERS.items():
+            found = in_own_process(race.measure, name, contender, sizes.device, 2.0 if sizes.device == "cuda" else 0)
+            rate = f"{shape.batch * shape.length / found['step_seconds']:,.0f}"
+            kinds = [f"{1000 * seconds:.1f} ms" for seconds in race.by_kind(found["kernels"]).values()]
+            others = [
+                (key, seconds) for key, seconds in found["kernels"].most_common() if race.by_kind({key: 1})["Other"]
+            ]
+            largest = ", ".join(
+                f"`{key.removeprefix('void at::native::')[:70]}` {1000 * s:.1f}" for key, s in others[:12]
+            )
+            yield [name, label, steps.cell(found), rate, *kinds, largest]
 
 
 def in_own_process(function, *arguments):
@@ -143,6 +139,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, default=Path("runs/gpu-check.md"))
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--models", nargs="+", metavar="SHAPE", help="for the steps, as baseline.py names them")
     parser.add_argument("--rehearse", action="store_true")
     arguments = parser.parse_args()
     if not (arguments.rehearse or torch.cuda.is_available()):
@@ -151,8 +148,11 @@ def main():
         parser.error("Turnout's plugins are found through its installation. Run: python -m pip install -e . pytest")
 
     began, sizes, sections = time.perf_counter(), choose_sizes(arguments.rehearse), []
+    sizes = replace(sizes, models=arguments.models or sizes.models)
     tables = {
-        "tests": lambda: check_table(sizes, arguments.only),
+        "tests": lambda: test_table(sizes, arguments.only),
+        "meshes": lambda: meshes.table(sizes.device),
+        "sanitizer": sanitizer_table,
         "kernels": lambda: in_own_process(kernel_table, sizes),
         "attention": lambda: in_own_process(attention_table, sizes),
         "steps": lambda: step_table(sizes),

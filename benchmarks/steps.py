@@ -1,6 +1,6 @@
-"""Whole steps of `turnout train`, on default settings, beside plain PyTorch. Each runs alone in a new process.
+"""Whole steps of `turnout train`, on a CPU and default settings, beside plain PyTorch. Each runs in a new process.
 
-    python benchmarks/steps.py [SHAPE...] [--device cpu] [--against eager compiled ...] [--set KEY=VALUE ...]
+    python benchmarks/steps.py [SHAPE...] [--against eager compiled ...] [--set KEY=VALUE ...]
 
 Shapes are those of baseline.py. The speed-up is over the faster of `eager` and `compiled`. `allocator` is that
 faster mode again with Turnout's allocator settings. The last column is the model's matrix arithmetic, with
@@ -26,7 +26,7 @@ from turnout.api import DTYPES
 from turnout.base.hardware import find_device
 
 RIVALS = {"eager": [], "compiled": ["--compile"], "allocator": ["--keep-memory"], "transformers": ["--transformers"]}
-DEFAULT_SHAPES = {"cpu": ["tiny", "small", "small-dropout", "wide-vocab", "gpt2"], "cuda": ["gpu-124m", "gpu-1b"]}
+DEFAULT_SHAPES = ["tiny", "small", "small-dropout", "wide-vocab", "gpt2"]
 
 
 def run(*arguments):
@@ -36,11 +36,11 @@ def run(*arguments):
     return result.stdout
 
 
-def matrix_rate(kind, dtype_name):
+def matrix_rate(dtype_name):
     """FLOP/s of `torch.mm`: the median over repeats, at the best of a few sizes."""
-    device = find_device(kind)
+    device = find_device("cpu")
     dtype, rates = DTYPES[dtype_name] if dtype_name else device.fastest_dtype, []
-    for size in (4096, 8192) if kind == "cuda" else (1024, 2048):
+    for size in (1024, 2048):
         left, right, out = torch.randn(3, size, size, device=device.torch, dtype=dtype)
         times = []
         while len(times) < 5 or sum(times) < 0.5:
@@ -64,7 +64,7 @@ def overrides(shape):
     }
     if shape.llama:
         model |= {"n_kv_heads": shape.kv_heads, "norm": "rmsnorm", "mlp": "swiglu", "positions": "rope"}
-        model |= {"bias": "false", "tie_embeddings": "false"}
+        model |= {"bias": "false"}
     return [*(f"model.{key}={value}" for key, value in model.items()), f"train.global_batch={shape.batch}"]
 
 
@@ -72,11 +72,11 @@ def time_turnout(shape, rate, arguments):
     """The median of a run's steps but its first fifth, on random tokens."""
     tokens = shape.batch * shape.length
     rough_seconds = 10 * tokens * shape.width * (12 * shape.layers * shape.width + shape.vocabulary) / rate
-    steps = max(10 if arguments.device == "cuda" else 4, min(int(2 * arguments.seconds / rough_seconds), 500))
+    steps = max(4, min(int(2 * arguments.seconds / rough_seconds), 500))
     with tempfile.TemporaryDirectory() as name:
         data, folder = Path(name, "tokens.npy"), Path(name, "run")
         np.save(data, np.random.default_rng(0).integers(shape.vocabulary, size=steps * tokens + 1, dtype=np.uint32))
-        settings = [f"data.train={data}", f"run_dir={folder}", f"train.steps={steps}", f"device={arguments.device}"]
+        settings = [f"data.train={data}", f"run_dir={folder}", f"train.steps={steps}", "device=cpu"]
         settings += [f"precision.dtype={arguments.dtype or 'auto'}", *overrides(shape), *arguments.set]
         run("-m", "turnout", "train", "base", *settings)
         lines = (folder / "metrics.jsonl").read_text().splitlines()
@@ -87,14 +87,7 @@ def time_turnout(shape, rate, arguments):
 
 
 def time_rivals(name, arguments):
-    common = [
-        Path(__file__).with_name("baseline.py"),
-        name,
-        "--device",
-        arguments.device,
-        "--seconds",
-        arguments.seconds,
-    ]
+    common = [Path(__file__).with_name("baseline.py"), name, "--seconds", arguments.seconds]
     common += ["--dtype", arguments.dtype] if arguments.dtype else []
     results = {}
     for rival in sorted(arguments.against, key=list(RIVALS).index):
@@ -114,9 +107,6 @@ def cell(result):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("shapes", nargs="*")
-    parser.add_argument(
-        "--device", choices=list(DEFAULT_SHAPES), default="cuda" if torch.cuda.is_available() else "cpu"
-    )
     parser.add_argument("--dtype", choices=["bf16", "fp32"], help="by default, the one that the hardware has")
     parser.add_argument("--against", nargs="*", choices=list(RIVALS), default=list(RIVALS))
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE", help="overrides for Turnout")
@@ -124,12 +114,12 @@ def main():
     arguments = parser.parse_args()
 
     with ProcessPoolExecutor(1, get_context("spawn")) as process:
-        rate = process.submit(matrix_rate, arguments.device, arguments.dtype).result()
+        rate = process.submit(matrix_rate, arguments.dtype).result()
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, torch.mm at {rate / 1e9:,.0f} GFLOP/s\n")
     columns = ["shape", "Turnout", *(rival for rival in RIVALS if rival in arguments.against), "speed-up", "share"]
     print("|", " | ".join(columns), "|\n|" + " --- |" * len(columns), flush=True)
     gains = []
-    for name in arguments.shapes or DEFAULT_SHAPES[arguments.device]:
+    for name in arguments.shapes or DEFAULT_SHAPES:
         ours, rivals = time_turnout(Shape.parse(name), rate, arguments), time_rivals(name, arguments)
         if mode := faster_mode(rivals):
             gains.append(rivals[mode]["step_seconds"] / ours["step_seconds"])

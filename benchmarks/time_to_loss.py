@@ -19,7 +19,7 @@ EXAMPLE_STEPS = 2500
 
 
 def baseline_step(*options):
-    command = [sys.executable, Path(__file__).with_name("baseline.py"), "tiny", "--device", "cpu", *options]
+    command = [sys.executable, Path(__file__).with_name("baseline.py"), "tiny", *options]
     return json.loads(subprocess.check_output(command).splitlines()[-1])["step_seconds"]
 
 

@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from turnout.api import Mask, Precision, UserError
 from turnout.base.hardware import find_device
+from turnout.registry.kernels import resolve
 from turnout_plugins.blocks.standard import Standard
 
 CHOICES = {
@@ -22,12 +23,12 @@ def cell(device, choice, inputs, mask):
     *qkv, grad = inputs
     option, restriction = CHOICES[choice]
     try:
-        backend = Standard(attention=option).resolve(find_device(device), Precision()).attention_backend()
+        backend = resolve("block", Standard(attention=option), find_device(device), Precision()).attention_backend()
         with restriction():
             forward = partial(backend.attend, *qkv, mask)
             return f"{(seconds(forward) + seconds(backward_of(forward, qkv, grad))) * 1e6:,.0f} µs"
     except UserError:
-        return "cannot run"
+        return "not available"
 
 
 def table(device, shapes):

@@ -8,10 +8,13 @@ import torch
 from gpu.timing import backward_of, copy_bandwidth, seconds
 from torch.nn import functional as F
 
-from turnout.api import unpack
-from turnout_plugins.kernels import activation, adamw, block_norm, cross_entropy, heads, norm, rope
+from turnout.api import AdamRates, AdamState, DropoutSite, Head, Kernels, NormWeights, Rotation, unpack
+from turnout_plugins.kernels import activation, rope
+from turnout_plugins.kernels.native import Native
+from turnout_plugins.kernels.support import Support
 
 BF16, FP32 = torch.bfloat16, torch.float32
+NATIVE, REFERENCE = Native(support=Support(gpu=True, dtypes=(BF16, FP32))), Kernels()
 
 
 @dataclass
@@ -38,17 +41,17 @@ def norms(random, elements, width, rms=False, rate=0.0, residual=FP32):
     rows = elements // width
     x, branch = (random(1, rows, width, dtype=dtype).requires_grad_() for dtype in (residual, BF16))
     gain = random(width).requires_grad_()
-    bias, shift = (None if rms else random(width).requires_grad_() for _ in range(2))
+    shift = None if rms else random(width).requires_grad_()
     index = torch.arange(rows, device=x.device)
-    dropout = (index[:1], index[None], index[1], rate) if rate else (None, None, None, 0.0)
-    inputs, grads = [p for p in (x, branch, bias, gain, shift) if p is not None], [x.detach() + 1, branch.detach() + 1]
+    dropout = DropoutSite(index[:1], index[None], index[1], rate) if rate else None
+    inputs, grads = [p for p in (x, branch, gain, shift) if p is not None], [x.detach() + 1, branch.detach() + 1]
 
-    def run(function):
-        return function(x, branch, bias, *dropout, gain, shift, 1e-5, rms, BF16)[:2]
+    def run(kernels):
+        return kernels.add_norm(x, branch, dropout, NormWeights(gain, shift, 1e-5, rms), BF16)
 
     name = f"{'Dropout + add' if rate else 'Add'} + {'RMSNorm' if rms else 'LayerNorm'}, {width}"
     name += ", bf16 residual" if residual == BF16 else ""
-    native, rival = partial(run, partial(block_norm.add_norm, True)), partial(compiled, run, norm.reference)
+    native, rival = partial(run, NATIVE), partial(compiled, run, REFERENCE)
     # An fp32 stream is kept for the backward pass as a third bf16 tensor.
     yield Workload(name, 2 * x.nbytes + (2 + (residual == FP32)) * branch.nbytes, native, rival)
     backward = partial(backward_of, inputs=inputs, grads=grads)
@@ -58,7 +61,7 @@ def norms(random, elements, width, rms=False, rate=0.0, residual=FP32):
 def activations(random, elements, width, gated=False):
     grad, up = (random(elements // width, width) for _ in range(2))
     other = random(*up.shape) if gated else random(width)
-    arguments = (up, other, None, False) if gated else (up, None, other, False)
+    arguments = (up, other, None, activation.KINDS["swiglu"]) if gated else (up, None, other, activation.KINDS["gelu"])
 
     def plain(up, other):
         return (F.silu(other.float()) * up if gated else F.gelu(up.float() + other)).to(BF16)
@@ -70,7 +73,8 @@ def activations(random, elements, width, gated=False):
 
     name, size = f"{'SwiGLU' if gated else 'Bias + GELU'}, {width}", (2 + gated) * up.nbytes
     yield Workload(name, size, partial(activation.activate, *arguments), partial(compiled, plain, up, other))
-    native = partial(activation.activate_backward, grad, *arguments)
+    grads = (grad, torch.empty_like(other), None) if gated else (grad, None, torch.empty_like(other))
+    native = partial(activation.activate_backward, grad, *arguments, torch.empty_like(up), *grads)
     yield Workload(f"{name}, backward", 2 * size, native, partial(compiled, plain_backward, up, other))
 
 
@@ -80,11 +84,12 @@ def rotations(random, elements):
     separate = [part.contiguous() for part in unpack(qkv)]
 
     def plain(qkv):
-        return [part.contiguous() for part in unpack(rope.reference(qkv, positions, 5e5, False))]
+        query, key, value = unpack(qkv)
+        return *(REFERENCE.rope(part, Rotation(positions, 5e5)) for part in (query, key)), value.contiguous()
 
     name, size = "RoPE, 32 + 8 + 8 heads of 128", 2 * qkv.nbytes
-    yield Workload(name, size, partial(heads.split_heads, qkv, positions, 5e5), partial(compiled, plain, qkv))
-    leaf, native = qkv.detach().requires_grad_(), partial(heads.join_heads, *separate, positions, 5e5, False)
+    yield Workload(name, size, partial(rope.split_heads, qkv, positions, 5e5), partial(compiled, plain, qkv))
+    leaf, native = qkv.detach().requires_grad_(), partial(rope.join_heads, *separate, positions, 5e5)
     yield Workload(f"{name}, backward", size, native, lambda: backward_of(compiled(plain, leaf), [leaf], separate))
 
 
@@ -92,11 +97,10 @@ def joins(random, elements):
     separate = [random(1, elements // (3 * 768), 12, 64) for _ in range(3)]
 
     def plain(*separate):
-        joined = torch.stack(separate, dim=3).flatten(2)
-        return joined, joined.sum((0, 1))
+        return torch.stack(separate, dim=3)
 
-    native, rival = partial(heads.join_heads, *separate, None, 0.0, True), partial(compiled, plain, *separate)
-    yield Workload("Join attention's gradients, and sum for the bias", 6 * separate[0].nbytes, native, rival)
+    native, rival = partial(rope.join_heads, *separate, None, 0.0), partial(compiled, plain, *separate)
+    yield Workload("Join attention's gradients", 6 * separate[0].nbytes, native, rival)
 
 
 def losses(random, elements, size):
@@ -110,7 +114,7 @@ def losses(random, elements, size):
         lse, hit = masked.logsumexp(1, keepdim=True), columns == labels[:, None]
         return lse - logits.gather(1, labels[:, None]), (((masked - lse).exp() - hit.float()) * grad).to(BF16)
 
-    native = partial(cross_entropy.cross_entropy, logits, size, labels, 0, None, grad)
+    native = partial(NATIVE.cross_entropy, logits, Head(logits, size), labels, None, grad)
     yield Workload(
         f"Cross-entropy and its gradient, {size}", 2 * logits.nbytes, native, partial(compiled, plain, logits)
     )
@@ -119,8 +123,9 @@ def losses(random, elements, size):
 def updates(random, elements):
     tensors = [[random(elements // 32, dtype=FP32).abs() for _ in range(32)] for _ in range(4)]
     one = tensors[0][0].new_ones(())
-    arguments = *tensors, [one.clone() for _ in range(32)], 3e-4, 0.9, 0.95, 0.1, 1e-8, one, one == 0
-    native, rival = partial(adamw.adamw, *arguments), partial(adamw.reference, *arguments)
+    state = AdamState(*tensors[:3], [one.clone() for _ in range(32)])
+    arguments = state, tensors[3], AdamRates(3e-4, 0.9, 0.95, 0.1, 1e-8), one, one == 0
+    native, rival = partial(NATIVE.adamw, *arguments), partial(REFERENCE.adamw, *arguments)
     yield Workload("AdamW (PyTorch's is its fused kernel)", 7 * 4 * elements, native, lambda: rival)
 
 
