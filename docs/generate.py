@@ -1,7 +1,9 @@
 """Write the reference pages from the code: `make docs`. A test fails when they are out of date."""
 
+import ast
 import inspect
 import pkgutil
+from itertools import pairwise
 from pathlib import Path
 
 from turnout import api
@@ -14,10 +16,10 @@ from turnout.registry.hooks import CONTRACTS, Hooks
 NOTICE = "<!-- Written by docs/generate.py from the code. Change the code, then run `make docs`. -->"
 RUNTIME = {
     "mixin": [api.Mixin],
-    "block": [api.Attention, api.AttentionBackend],
+    "block": [api.Context, api.Output, api.Attention, api.AttentionBackend],
     "mesh": [api.Mesh, api.ShardedModel, api.Weight],
     "partitioner": [api.Partitioner],
-    "loss": [api.Loss],
+    "loss": [api.Loss, api.Head],
     "optimizer": [api.Optimizer],
     "source": [api.TokenStream],
     "logger": [api.Logger],
@@ -55,12 +57,25 @@ def recipe_keys():
 
 
 def methods(contract):
-    inherited = vars(api.Resolvable) if api.Resolvable in contract.__mro__ else {}
-    for name, member in {**vars(contract), **inherited}.items():
-        if inspect.isfunction(member) and (name == "__call__" or not name.startswith("_")):
+    bases = [base for base in (api.Resolvable, api.WithKernels) if issubclass(contract, base)]
+    for name, member in {
+        **{key: value for base in bases for key, value in vars(base).items()},
+        **vars(contract),
+    }.items():
+        member = member.fget if (is_property := isinstance(member, property)) else member
+        if inspect.isfunction(member) and (name == "__call__" or not name.startswith(("_", "model_"))):
             required = " **Required.**" if getattr(member, "__isabstractmethod__", False) else ""
-            arguments = ", ".join(list(inspect.signature(member).parameters)[1:])
-            yield f"- `{name}({arguments})`{required} {' '.join((inspect.getdoc(member) or '').split())}".rstrip()
+            arguments = "" if is_property else f"({', '.join(list(inspect.signature(member).parameters)[1:])})"
+            yield f"- `{name}{arguments}`{required} {' '.join((inspect.getdoc(member) or '').split())}".rstrip()
+
+
+def attributes(contract):
+    """Those that have a docstring and are no recipe key."""
+    body = ast.parse(inspect.getsource(contract)).body[0].body
+    for statement, following in pairwise(body):
+        documented = isinstance(statement, ast.AnnAssign) and isinstance(following, ast.Expr)
+        if documented and statement.target.id not in getattr(contract, "model_fields", ()):
+            yield f"- `{statement.target.id}` {' '.join(following.value.value.split())}"
 
 
 def hooks():
@@ -69,10 +84,16 @@ def hooks():
     for kind, target in CONTRACTS.items():
         contract = pkgutil.resolve_name(target)
         lines += [f"## turnout_{kind}", "", inspect.getdoc(getattr(Hooks, f"turnout_{kind}")), ""]
-        lines += [f"A component's target derives from `{contract.__name__}`.", "", *methods(contract), ""]
+        lines += [
+            f"A component's target derives from `{contract.__name__}`.",
+            "",
+            *attributes(contract),
+            *methods(contract),
+            "",
+        ]
         for runtime in RUNTIME.get(kind, []):
             about = [] if runtime.__doc__ is None else [inspect.cleandoc(runtime.__doc__), ""]
-            lines += [f"### {runtime.__name__}", "", *about, *methods(runtime), ""]
+            lines += [f"### {runtime.__name__}", "", *about, *attributes(runtime), *methods(runtime), ""]
     return lines
 
 
