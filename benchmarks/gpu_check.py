@@ -46,7 +46,7 @@ class Sizes:
 
 def choose_sizes(rehearse):
     if rehearse:
-        return Sizes("cpu", 2**16, [(1, 400, 2, 8)], ["1,2,32,16,64,2"])
+        return Sizes("cpu", 2**16, [(1, 400, 2, 8)], ["1,2,32,16,256,2"])
     roomy = find_device("cuda").memory > 70 * 2**30
     models = ["gpu-124m", "gpu-llama-1b"] if roomy else ["12,12,768,1024,50304,8"]
     return Sizes("cuda", 2**27 if roomy else 2**25, [(64, 1024, 12, 64), (4, 2048, 16, 128)], models)
