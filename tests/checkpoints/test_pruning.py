@@ -37,6 +37,8 @@ def test_the_last_checkpoint_before_a_divergence_stays_through_resumes(recipe, c
     assert (steps(summary.run_dir)[0], steps(summary.run_dir)[-1], summary.diverged_after) == (good, 50, jump)
     assert f"the run has diverged after step {jump}" in (output := capsys.readouterr().out)
     assert f"step-{good:06d} is kept" in output
+    with pytest.warns(UserWarning, match="has diverged"):
+        train(recipe, *settings, quiet=True)
 
 
 def follow(curve):

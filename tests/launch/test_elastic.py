@@ -12,6 +12,7 @@ import pytest
 import torch.distributed as dist
 
 from tests.support.commands import losses, write_recipe
+from tests.support.forked import forked
 from tests.support.processes import is_alive, started, steps_logged, wait_until
 from turnout import train
 from turnout.base.errors import Interrupted
@@ -23,8 +24,11 @@ from turnout.testing import run_ranks
 def test_each_new_node_count_continues_the_curve(tmp_path, canonical, node_counts):
     recipe = write_recipe(tmp_path, model={"dropout": 0.1}, partitioner={"num_canonical_nodes": canonical})
     for nodes, stop in zip(node_counts, (3, 5, 8), strict=True):
-        run = train(recipe, f"train.stop_at={stop}", nodes=nodes, quiet=True).run_dir
-    assert losses(run) == pytest.approx(losses(train(recipe, f"run_dir={tmp_path / 'alone'}").run_dir), rel=1e-5)
+        with forked("train", recipe, f"train.stop_at={stop}", "--nodes", nodes, log=tmp_path / "log") as process:
+            process.join()
+        assert process.exitcode == 0, (tmp_path / "log").read_text()
+    alone = train(recipe, f"run_dir={tmp_path / 'alone'}").run_dir
+    assert losses(tmp_path / "run") == pytest.approx(losses(alone), rel=1e-5)
 
 
 def train_until_rank_1_is_terminated(recipe):

@@ -14,7 +14,7 @@ def train(
     overrides: OverridesArgument = None,
     nproc: NprocOption = 1,
     nodes: Annotated[int, typer.Option(min=1, help="Rehearse this many nodes on this machine.")] = 1,
-    quiet: Annotated[bool, typer.Option("--quiet", help="Print nothing but errors.")] = False,
+    quiet: Annotated[bool, typer.Option("--quiet", help="Print nothing but errors and a divergence.")] = False,
 ) -> None:
     """Train a recipe, or resume what is in its run_dir."""
     turnout.tune_process()

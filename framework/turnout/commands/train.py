@@ -2,6 +2,8 @@
 
 __lazy_modules__ = ["turnout.launch.display", "turnout.launch.rank", "turnout.recipe.recipe"]
 
+import os
+import warnings
 from pathlib import Path
 
 from turnout.launch.display import reporter_for_stdout
@@ -27,5 +29,7 @@ def train(recipe: str | Path, *overrides: str, nproc: int = 1, nodes: int = 1, q
 
     with tuned_meanwhile():
         summary = run_rank(load_recipe(recipe, overrides), Reporter() if quiet else reporter_for_stdout())
+    if quiet and summary.diverged_after is not None and os.environ.get("RANK", "0") == "0":
+        warnings.warn(f"The run in {summary.run_dir} has diverged after step {summary.diverged_after}.", stacklevel=2)
     hand_back(summary.to_json())
     return summary

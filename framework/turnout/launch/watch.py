@@ -28,7 +28,7 @@ STOP_SECONDS = 10.0
 """How long a stop waits for the step under way. torchrun and Kubernetes kill 30 seconds after their signal."""
 ANSWER_SECONDS = 10.0
 """How long a rank that is alive may take to answer the others, or to leave the loop."""
-_SAVE_SECONDS = 1800.0
+_SAVE_SECONDS = 600.0
 _LOGGER_SECONDS = 90.0
 _TICK_SECONDS = 0.25
 _SAVING_SLOWS_CLOCKS_BY = 6
@@ -64,8 +64,10 @@ class Watch:
             self._sound(error)
         self._left.set()
         self._timer.join()
-        if error is not None and self._cause is not None and self._cause is not error:
-            raise self._cause from None
+        if error is not None and self._cause is not None:
+            self._journal.close(failure_of(self._cause)[1])  # If it was a logger that was stuck, the others are open.
+            if self._cause is not error:
+                raise self._cause from None
 
     def _sound(self, cause: BaseException) -> None:
         self._cause = self._cause or cause
@@ -202,4 +204,6 @@ def _as_error(rank: int, message: str, status: int) -> BaseException:
     """Another rank's alarm, as this rank's error."""
     if status > 128:
         return Interrupted(status - 128)
-    return UserError(message) if status == 2 else RunError(f"Rank {rank} failed: {message}")
+    # That rank shows its traceback, and once is enough.
+    gist = message.splitlines()[-1] if message.startswith("Traceback") else message
+    return UserError(message) if status == 2 else RunError(f"Rank {rank} failed: {gist}")
