@@ -21,7 +21,8 @@ from turnout.testing import run_ranks
 
 PLUGIN = """
 import os, signal, sys, time, torch, turnout
-from turnout.api import Logger, LoggerBuilder, LossBuilder
+from turnout.api import Logger, LoggerBuilder
+from turnout_plugins.blocks.standard import Standard
 from turnout_plugins.optimizers.adamw import AdamW
 
 clock = {{"step": 1}}
@@ -30,13 +31,14 @@ def act(place, step):
     if (place, step, os.environ.get("RANK", "0")) == {when!r}:
 {statement}
 
-class Loss(LossBuilder):
-    def build(self):
-        def loss(hidden, head, labels, grad):
-            act("evaluation", clock["step"] - 1) if grad is None else act("loss", clock["step"])
-            logits = torch.nn.functional.linear(hidden, head.weight)[:, : head.size]
-            return torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
-        return loss
+def in_block(*_):
+    act("forward", clock["step"]) if torch.is_grad_enabled() else act("evaluation", clock["step"] - 1)
+
+class Block(Standard):
+    def build(self, *arguments):
+        block = super().build(*arguments)
+        block.register_forward_hook(in_block)
+        return block
 
 class Update(AdamW):
     def build(self, *arguments):
@@ -56,7 +58,7 @@ class Logs(LoggerBuilder):
     def build(self, run): return Log()
 
 @turnout.hookimpl
-def turnout_loss(): yield turnout.Component("acting", "", Loss)
+def turnout_block(): yield turnout.Component("acting", "", Block)
 @turnout.hookimpl
 def turnout_optimizer(): yield turnout.Component("acting", "", Update)
 @turnout.hookimpl
@@ -68,7 +70,7 @@ def acting(recipe, statement="pass", place="", step=0, rank=0):
     """The overrides for plugins that run a statement in one place, at one step of a new run, on one rank."""
     source = PLUGIN.format(when=(place, step, str(rank)), statement=textwrap.indent(statement, " " * 8))
     (file := recipe.with_name("acting.py")).write_text(source)
-    return f"plugins={file}", "loss=acting", "optimizer=acting", "logger=acting"
+    return f"plugins={file}", "block=acting", "optimizer=acting", "logger=acting"
 
 
 def saved_steps(recipe):
@@ -115,7 +117,7 @@ def test_a_run_under_nohup_outlives_a_hangup(recipe):
 )
 def test_a_step_that_fails_leaves_the_one_before_it_saved(recipe, capsys, statement, kind, words):
     with pytest.raises(kind, match=words):
-        train(recipe, *acting(recipe, statement, "loss", 5))
+        train(recipe, *acting(recipe, statement, "forward", 5))
     assert "Stopped and saved at step 4" in capsys.readouterr().out
     assert_resumes_on_the_curve(recipe, 4)
 
@@ -128,7 +130,7 @@ def test_weights_that_an_update_left_half_done_are_not_saved(recipe):
 
 @pytest.mark.parametrize(("rank", "mesh"), [(0, "mesh.dp_shard=2"), (1, "mesh.pp=2")])
 def test_all_ranks_save_when_one_fails_and_the_others_are_in_a_collective(recipe, rank, mesh):
-    failing = acting(recipe, "raise ValueError('the cause')", "loss", 5, rank)
+    failing = acting(recipe, "raise ValueError('the cause')", "forward", 5, rank)
     status, output = run_forked(recipe, *failing, mesh, "--nproc=2")
     assert (status, output.count("Error: Rank"), f"Error: Rank {rank} failed" in output) == (1, 1, True), output
     assert len(losses(recipe.parent / "run")) == 4
@@ -148,7 +150,7 @@ def test_bad_data_that_one_rank_meets_leaves_the_step_before_it_saved(tmp_path):
 
 @pytest.mark.parametrize("nproc", [1, 2])
 def test_a_stalled_rank_is_named_and_ends_the_run_with_its_last_step_saved(recipe, nproc):
-    stall = acting(recipe, "time.sleep(1000)", "loss", 3, nproc - 1)
+    stall = acting(recipe, "time.sleep(1000)", "forward", 3, nproc - 1)
     status, output = run_forked(recipe, *stall, "train.timeout_seconds=4", f"--nproc={nproc}")
     assert (status, "has stalled" in output, f"Rank {nproc - 1} is in act" in output) == (1, True, True), output
     assert_resumes_on_the_curve(recipe, 2, rel=1e-4)
@@ -163,11 +165,11 @@ def lose_rank_1(recipe, overrides):
 
 def test_a_rank_that_cannot_run_at_all_is_named_and_the_others_end(recipe):
     with pytest.raises(RunError, match="rank 0 ended with status 1"):
-        run_ranks(2, lose_rank_1, recipe, acting(recipe, "os.kill(os.getpid(), signal.SIGSTOP)", "loss", 1, rank=1))
+        run_ranks(2, lose_rank_1, recipe, acting(recipe, "os.kill(os.getpid(), signal.SIGSTOP)", "forward", 1, rank=1))
     assert "rank 1 does not answer" in recipe.with_name("error").read_text()
 
 
-@pytest.mark.parametrize(("place", "step", "saved"), [("loss", 5, 4), ("logger", 5, 5)])
+@pytest.mark.parametrize(("place", "step", "saved"), [("forward", 5, 4), ("logger", 5, 5)])
 def test_a_stop_ends_a_run_that_is_stuck(recipe, monkeypatch, place, step, saved):
     monkeypatch.setattr(watch, "STOP_SECONDS", 0.1)
     with pytest.raises(Interrupted):
