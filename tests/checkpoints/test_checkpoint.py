@@ -138,17 +138,17 @@ def test_a_model_that_always_gives_nan_fails_and_the_last_good_checkpoint_stays(
     assert len(losses(run)) < 50
 
 
-def test_shard_files_load_into_other_boxes_and_through_pytorchs_own_loader(tmp_path):
+def test_shard_files_load_into_other_shards_and_through_pytorchs_own_loader(tmp_path):
     whole = torch.arange(35.0).view(5, 7)
     for rank, (start, stop) in enumerate([(0, 2), (2, 5)]):
         write_shards(tmp_path / f"{rank}.safetensors", [Weight("w", (5, 7), whole[start:stop].clone(), (start, 0))])
     ShardReader(tmp_path, Index.from_headers(tmp_path, ["0.safetensors", "1.safetensors"])).fill(
-        [box := Weight("w", (5, 7), torch.empty(3, 2), (1, 4))]
+        [shard := Weight("w", (5, 7), torch.empty(3, 2), (1, 4))]
     )
-    assert torch.equal(box.values, whole[1:4, 4:6])
+    assert torch.equal(shard.values, whole[1:4, 4:6])
     dcp.load(
         state := {"w": torch.empty(5, 7)}, storage_reader=dcp.HuggingFaceStorageReader(str(tmp_path)), no_dist=True
     )
     assert torch.equal(state["w"], whole)
     with pytest.raises(UserError, match="each element of w"):
-        ShardReader(tmp_path, Index.from_headers(tmp_path, ["1.safetensors"])).fill([box])
+        ShardReader(tmp_path, Index.from_headers(tmp_path, ["1.safetensors"])).fill([shard])

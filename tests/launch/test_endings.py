@@ -165,7 +165,7 @@ def lose_rank_1(recipe, overrides):
 
 def test_a_rank_that_cannot_run_at_all_is_named_and_the_others_end(recipe):
     with pytest.raises(RunError, match="rank 0 ended with status 1"):
-        run_ranks(2, lose_rank_1, recipe, acting(recipe, "os.kill(os.getpid(), signal.SIGSTOP)", "forward", 1, rank=1))
+        run_ranks(2, lose_rank_1, recipe, acting(recipe, "os.kill(os.getpid(), signal.SIGSTOP)", "forward", 2, rank=1))
     assert "rank 1 does not answer" in recipe.with_name("error").read_text()
 
 
