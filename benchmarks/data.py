@@ -3,33 +3,46 @@
 python -m benchmarks.data order open load prepare memory
 
 Where mosaicml-streaming is installed, `order` and `load` time it too. Files are read from the page cache.
+`prepare` is meant for tokenizers 1.0. With 0.23, which is some 30 times slower, give it `--megabytes 10`.
 """
 
 import argparse
 import importlib.util
 import itertools
-import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
-import sysconfig
 import tempfile
 import time
 import tracemalloc
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import tokenizers
 import torch
 
 from tests.support.commands import TURNOUT
-from tests.support.data import batches_of, data_recipe, opened, write_llmc, write_mds
+from tests.support.data import (
+    batches_of,
+    data_recipe,
+    opened,
+    write_datatrove,
+    write_llmc,
+    write_mds,
+    write_megatron,
+    write_table,
+)
 from turnout import prepare
 from turnout.api import Sampling, World, load_tokenizer
 from turnout.data.corpus import open_data
+from turnout.data.record import BLOCK_TOKENS
 from turnout_plugins.partitioners.builders import Reserved
 
 LENGTH, BATCH, VOCABULARY = 2048, 32, 50_257
+FORMATS = ("txt", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "mds")
 HAS_STREAMING = importlib.util.find_spec("streaming") is not None
 
 
@@ -81,8 +94,12 @@ def open_huge(folder, options):
     recipe, start = data_recipe(folder / "huge.bin", f"train.global_batch={BATCH}"), time.perf_counter()
     data = open_data(recipe, seq_len=LENGTH, vocab_size=VOCABULARY)
     took = time.perf_counter() - start
-    first = seconds(list, batches_of(data, range(1, 2)))
+    batches = batches_of(data, range(1, 2))
+    first = seconds(next, batches)
     print(f"open, a sparse file of 100 GB: {took:.3f} s, and {first:.3f} s more to a batch")
+    (whole,) = data.record()["hashes"].values()
+    rate = len(whole["blocks"]) * BLOCK_TOKENS * 2 / (time.perf_counter() - start)
+    print(f"open, hashing it whole in the background: {rate / 1e6:,.0f} MB/s")
 
 
 def load(folder, options):
@@ -121,6 +138,11 @@ def load(folder, options):
     for number, shard in enumerate(np.split(ids, 64)):
         write_llmc(folder / f"shard_{number:02}.bin", shard)
     ours("64 llm.c shards", folder / "shard_*.bin")
+    rows = ids.reshape(-1, LENGTH)
+    ours("Megatron", write_megatron(folder / "megatron", [[row] for row in rows]))
+    ours("Megatron, documents masked by its index", folder / "megatron", "data.mask_documents=true")
+    ours("datatrove", write_datatrove(folder / "00000_shuffled.ds", rows))
+    ours("Parquet with a column of ids", write_table(folder / "ids.parquet", {"input_ids": list(rows)}))
     shards = [[(row,) for row in shard] for shard in ids.astype(np.int32).reshape(8, -1, LENGTH)]
     for name, compress in (("MDS", False), ("zstd MDS", True)):
         ours(name, write_mds(folder / name, shards, {"tokens": "ndarray:int32"}, compress=compress))
@@ -130,7 +152,7 @@ def load(folder, options):
 
 def documents(options, megabytes):
     """The given text files, or else the Python sources of this environment, cut into documents."""
-    files = options.text or sorted(Path(sysconfig.get_path("purelib")).rglob("*.py"))
+    files = options.text or sorted(Path(torch.__file__).parents[1].rglob("*.py"))
     np.random.default_rng(0).shuffle(files)
     size = 0
     for file in itertools.cycle(files):
@@ -141,40 +163,54 @@ def documents(options, megabytes):
                 return
 
 
-def write_documents(path, texts):
-    with path.open("w") as file:
-        file.writelines(json.dumps({"text": text}) + "\n" for text in texts)
+def write_corpus(folder, name, texts):
+    """The documents in one of FORMATS."""
+    path = folder / f"corpus.{name}"
+    if name == "txt":
+        with path.open("w", encoding="utf-8") as file:
+            file.writelines(texts)
+    elif name == "mds":
+        shards = itertools.batched(((text.encode(),) for text in texts), 2**26 // len(texts[0]))
+        write_mds(path, shards, {"text": "str"})
+    else:
+        write_table(path, {"id": range(len(texts)), "text": texts})
     return path
 
 
 def tokenize(folder, options):
-    """From a file to a finished folder, beside the tokenizer alone on strings already in memory."""
-    from tokenizers import Tokenizer
-
+    """From a file to a finished folder, beside the library alone on strings already in memory."""
     texts = list(documents(options, options.megabytes))
-    path = write_documents(folder / "corpus.jsonl", texts)
     # Neither side is timed while it fetches and parses the tokenizer.
     load_tokenizer(options.tokenizer).save(saved := folder / "tokenizer")
-    library = Tokenizer.from_str(load_tokenizer(saved).definition)
+    library = tokenizers.Tokenizer.from_str(load_tokenizer(saved).definition)
+    encode = library.compile().encode_batch if hasattr(library, "compile") else library.encode_batch_fast
 
     def alone():
         for first in range(0, len(texts), 1000):
-            library.encode_batch_fast(texts[first : first + 1000], add_special_tokens=False)
+            encode(texts[first : first + 1000], add_special_tokens=False)
 
-    def ours(file, tokenizer):
-        return lambda: prepare([file], tempfile.mkdtemp(dir=folder), tokenizer=tokenizer)
+    def ours(path, tokenizer):
+        prepare(path, folder / "out", tokenizer=tokenizer)
 
-    (folder / "corpus.txt").write_text("".join(texts), "utf-8")
-    contenders = {
-        f"{options.tokenizer}, encode_batch_fast alone": alone,
-        f"{options.tokenizer}, JSON Lines": ours(path, str(saved)),
-        f"{options.tokenizer}, one text file": ours(folder / "corpus.txt", str(saved)),
-        "bytes, JSON Lines": ours(path, "bytes"),
-        "bytes, one text file": ours(folder / "corpus.txt", "bytes"),
-    }
-    rounds = [[seconds(run) for run in contenders.values()] for _ in range(options.rounds)]
-    for name, took in zip(contenders, np.median(rounds, axis=0), strict=True):
-        print(f"prepare, {name}: {options.megabytes / took:,.2f} MB/s")
+    def timed(run):
+        # An empty cache has no hash of the input.
+        for name in ("out", "cache"):
+            shutil.rmtree(folder / name, ignore_errors=True)
+        processor = time.process_time()
+        return seconds(run), time.process_time() - processor
+
+    contenders = {f"tokenizers {tokenizers.__version__} alone": alone}
+    for name in options.formats:
+        path = write_corpus(folder, name, texts)
+        contenders[f"{name}, {options.tokenizer}"] = partial(ours, path, str(saved))
+        contenders[f"{name}, bytes"] = partial(ours, path, "bytes")
+    os.sync()
+    medians = np.median([list(map(timed, contenders.values())) for _ in range(options.rounds)], axis=0)
+    for name, (took, processor) in zip(contenders, medians, strict=True):
+        print(
+            f"prepare, {name}: {options.megabytes / took:,.1f} MB/s, {medians[0, 0] / took:.0%} of the library's rate, "
+            f"{1e3 * processor / options.megabytes:.1f} ms of processor time a MB"
+        )
 
 
 def memory(folder, options):
@@ -183,10 +219,14 @@ def memory(folder, options):
     between = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True); "
     between += "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
     for megabytes in options.sizes:
-        path = write_documents(folder / "corpus.jsonl", documents(options, megabytes))
-        command = [*TURNOUT, "prepare", path, "--out", folder / f"{megabytes}", "--tokenizer", options.tokenizer]
-        peak = int(subprocess.check_output([sys.executable, "-c", between, *command]).split()[-1])
-        print(f"memory, {megabytes:,} MB of text: {peak / (1e6 if sys.platform == 'darwin' else 1e6 / 1024):,.0f} MB")
+        texts = list(documents(options, megabytes))
+        for name in options.formats:
+            with tempfile.TemporaryDirectory(dir=folder) as scratch:
+                path = write_corpus(Path(scratch), name, texts)
+                command = [*TURNOUT, "prepare", path, "--out", f"{scratch}/out", "--tokenizer", options.tokenizer]
+                peak = int(subprocess.check_output([sys.executable, "-c", between, *command]).split()[-1])
+            peak /= 1e6 if sys.platform == "darwin" else 1e6 / 1024
+            print(f"memory, {megabytes:,} MB of text as {name}: {peak:,.0f} MB")
 
 
 PARTS = {"order": order, "open": open_huge, "load": load, "prepare": tokenize, "memory": memory}
@@ -197,7 +237,8 @@ def main():
     parser.add_argument("parts", nargs="+", choices=PARTS)
     parser.add_argument("--tokenizer", default="openai-community/gpt2")
     parser.add_argument("--text", type=Path, nargs="+", help="text files to tokenize")
-    parser.add_argument("--megabytes", type=float, default=20, help="how much text `prepare` times")
+    parser.add_argument("--megabytes", type=float, default=200, help="how much text `prepare` times")
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS, help="for `prepare` and `memory`")
     parser.add_argument("--rounds", type=int, default=3, help="how often it does so, in turn")
     parser.add_argument("--sizes", type=int, nargs="+", default=[100, 1000], help="megabytes of text for `memory`")
     parser.add_argument("--characters", type=int, default=4000, help="the length of a document")

@@ -10,9 +10,10 @@ from pathlib import Path
 import numpy as np
 import pyarrow
 import pyarrow.parquet
+import tokenizers
 import torch
 from compression import zstd
-from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from turnout.base.hardware import World
 from turnout.data.corpus import open_data
@@ -44,23 +45,24 @@ def prose(words, seed=0):
 
 @cache
 def _train_tokenizer(family, seed):
+    """Version 1.0 of the library has no trainers, and the benchmarks import this module under it."""
     specials = ["<unk>", "<|endoftext|>"]
     if family == "byte_level":
         tokenizer = Tokenizer(models.BPE())
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         tokenizer.decoder = decoders.ByteLevel()
         alphabet = pre_tokenizers.ByteLevel.alphabet()
-        trainer = trainers.BpeTrainer(vocab_size=320, special_tokens=specials, initial_alphabet=alphabet)
+        trainer = tokenizers.trainers.BpeTrainer(vocab_size=320, special_tokens=specials, initial_alphabet=alphabet)
     elif family == "sentencepiece":
         # As Llama 2's: no pre-tokenizer, so merges cross spaces, and a marker that only the start of a text gets.
         tokenizer = Tokenizer(models.BPE(unk_token="<unk>"))
         tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
         tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.Fuse(), decoders.Strip(" ", 1)])
-        trainer = trainers.BpeTrainer(vocab_size=140, special_tokens=specials)
+        trainer = tokenizers.trainers.BpeTrainer(vocab_size=140, special_tokens=specials)
     else:
         tokenizer = Tokenizer(models.WordPiece(unk_token="<unk>"))
         tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Whitespace(), decoders.WordPiece()
-        trainer = trainers.WordPieceTrainer(vocab_size=90, special_tokens=specials[:1])
+        trainer = tokenizers.trainers.WordPieceTrainer(vocab_size=90, special_tokens=specials[:1])
     trainer.show_progress = False
     tokenizer.train_from_iterator([prose(300, seed)], trainer)
     return tokenizer.to_str()
