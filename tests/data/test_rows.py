@@ -1,5 +1,7 @@
 """Every tabular format gives the documents that its rows hold, as text or as token ids."""
 
+import csv
+import io
 import json
 
 import numpy as np
@@ -104,7 +106,7 @@ def test_a_dictionary_column_under_no_suffix(tmp_path):
     "saved",
     [
         'id,text\n1,"a,b"\n2,c;d',
-        '\ufeff"id";"text"\r\n1;a,b\r\n;\r\n\r\n2;"c;d"\r\n',
+        '\ufeff"ID";"Text"\r\n1;a,b\r\n;\r\n\r\n2;"c;d"\r\n',
         'sep=;\nid; text\n1;a,b\n2;"c;d"\n',
         "\ntext|id\ra,b|1\rc;d|2\r",
     ],
@@ -117,7 +119,7 @@ def test_csv_reads_the_same_however_it_was_saved(tmp_path, saved):
     ("name", "saved", "message"),
     [
         ("a.csv", 'id,text\n1,"a\nb"\n2,c,d\n', r"a\.csv:4: .*3 cell\(s\), and the header has 2"),
-        ("a.csv", 'id,text\n1,"a\n2,b\n', r"a\.csv:2: .*unexpected end of data"),
+        ("a.csv", 'id,text\n1,"a\n2,b\n', r"a\.csv:2: .*never closed"),
         ("a.csv", "text,text\na,b\n", "two columns are named 'text'"),
         ("a.tsv", 'id\ttext\n1\t"Go," she said.\n', r"a\.tsv:2: .*quoted: false"),
         ("a.json", '[\n{"text": "a"},\n{"text": b}\n]', r"a\.json:3: this is not JSON"),
@@ -152,3 +154,15 @@ def test_a_json_array_may_be_cut_into_reads_anywhere(tmp_path_factory, rows, siz
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(batch, "BATCH_CHARACTERS", size)
         assert read(tmp_path_factory.getbasetemp() / "cut.json", saved) == [text for text, _ in rows]
+
+
+CELLS = st.text('a é",;\t\r\n', max_size=6)
+
+
+@given(st.lists(st.tuples(CELLS, CELLS, CELLS), max_size=6), st.integers(1, 20), st.sampled_from(",;\t"), st.booleans())
+def test_csv_gives_what_the_standard_library_wrote_wherever_reads_cut_it(tmp_path_factory, rows, size, between, quote):
+    quoting = csv.QUOTE_ALL if quote else csv.QUOTE_MINIMAL
+    csv.writer(saved := io.StringIO(), delimiter=between, quoting=quoting).writerows([("a", "text", "c"), *rows])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(batch, "BATCH_CHARACTERS", size)
+        assert read(tmp_path_factory.getbasetemp() / "cut.csv", saved.getvalue()) == [text for _, text, _ in rows]

@@ -20,7 +20,9 @@ _NO_IDS = np.empty(0, np.int64)
 
 def usual_field(names: Sequence[str]) -> str:
     """The field to read when none is named."""
-    return next((name for name in ("text", *ID_FIELDS) if name in names), "text")
+    # A name in lower case wins over one that differs from it only in case.
+    spelled = {name.lower(): name for name in sorted(names)}
+    return next((spelled[name] for name in ("text", *ID_FIELDS) if name in spelled), "text")
 
 
 def is_empty(cell: Any) -> bool:
@@ -31,8 +33,8 @@ def is_empty(cell: Any) -> bool:
 def holds_ids(field: str, cell: Any) -> bool:
     """Whether a column is of token ids, given its first cell that is not empty. In CSV they are written out."""
     if isinstance(cell, str):
-        bare = field in ID_FIELDS and _WRITTEN_IDS.fullmatch(f"[{cell}]")
-        return field != "text" and bool(bare or _WRITTEN_IDS.fullmatch(cell))
+        bare = field.lower() in ID_FIELDS and _WRITTEN_IDS.fullmatch(f"[{cell}]")
+        return field.lower() != "text" and bool(bare or _WRITTEN_IDS.fullmatch(cell))
     return isinstance(cell, np.ndarray) or (isinstance(cell, list) and isinstance(cell[0], int))
 
 

@@ -24,7 +24,7 @@ Fragment = tuple[str, bool]
 """Some text, and whether a document ends with it."""
 Report = Callable[[int], None]
 
-FRAGMENT_CHARACTERS = 2**18
+FRAGMENT_CHARACTERS = 2**16
 
 
 class TextFormat(Options):
