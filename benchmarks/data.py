@@ -186,16 +186,19 @@ def tokenize(folder, options):
     encode = library.compile().encode_batch if hasattr(library, "compile") else library.encode_batch_fast
 
     def alone():
-        for first in range(0, len(texts), 1000):
-            encode(texts[first : first + 1000], add_special_tokens=False)
+        # A string keeps its UTF-8 once the library has asked for it, so each round gets new ones.
+        strings = [text.encode().decode() for text in texts]
+        return timed(
+            lambda: sum(len(encode(some, add_special_tokens=False)) for some in itertools.batched(strings, 1000))
+        )
 
     def ours(path, tokenizer):
-        prepare(path, folder / "out", tokenizer=tokenizer)
-
-    def timed(run):
         # An empty cache has no hash of the input.
         for name in ("out", "cache"):
             shutil.rmtree(folder / name, ignore_errors=True)
+        return timed(lambda: prepare(path, folder / "out", tokenizer=tokenizer))
+
+    def timed(run):
         processor = time.process_time()
         return seconds(run), time.process_time() - processor
 
@@ -205,7 +208,7 @@ def tokenize(folder, options):
         contenders[f"{name}, {options.tokenizer}"] = partial(ours, path, str(saved))
         contenders[f"{name}, bytes"] = partial(ours, path, "bytes")
     os.sync()
-    medians = np.median([list(map(timed, contenders.values())) for _ in range(options.rounds)], axis=0)
+    medians = np.median([[run() for run in contenders.values()] for _ in range(options.rounds)], axis=0)
     for name, (took, processor) in zip(contenders, medians, strict=True):
         print(
             f"prepare, {name}: {options.megabytes / took:,.1f} MB/s, {medians[0, 0] / took:.0%} of the library's rate, "

@@ -5,10 +5,11 @@ import os
 import shutil
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import groupby
 from pathlib import Path
-from typing import IO, Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +26,7 @@ from turnout.data.prepared import ENDS, MANIFEST, TOKENS, UNFINISHED, VERSION, M
 
 _Offsets = NDArray[np.int64]
 
+_SYNCED_BYTES = 2**23
 _RUN_TOKENS = 2**18
 _ROW_COST = 16
 """What a row costs beside its ids, in ids, so that a run of tiny rows is bounded too."""
@@ -39,8 +41,8 @@ def write_prepared(
     """
     before = [signature(documents.path) for documents in inputs]
     with _unfinished(folder):
-        with (folder / TOKENS).open("wb") as token_file, (folder / ENDS).open("wb") as end_file:
-            writer = _Writer(token_file, end_file, tokenizer)
+        with _Output(folder / TOKENS) as tokens, _Output(folder / ENDS) as ends:
+            writer = _Writer(tokens, ends, tokenizer)
             writer.write_all(inputs)
         if not writer.tokens:
             others = f", and so are the {len(inputs) - 1} other files" if len(inputs) > 1 else ""
@@ -58,8 +60,8 @@ def write_prepared(
             documents=writer.documents,
             empty_documents=writer.seen - writer.documents,
             broken_documents=sum(documents.broken for documents in inputs),
-            sha256=content_hash(folder / TOKENS, writer.token_hash.digest()).hex(),
-            ends_sha256=content_hash(folder / ENDS, writer.end_hash.digest()).hex(),
+            sha256=content_hash(folder / TOKENS, tokens.hash.digest()).hex(),
+            ends_sha256=content_hash(folder / ENDS, ends.hash.digest()).hex(),
             inputs=identity(),
             parts=list(zip(names, writer.file_ends, strict=True)),
         )
@@ -93,14 +95,36 @@ def _unfinished(folder: Path) -> Iterator[None]:
         raise
 
 
+class _Output:
+    """A file that is hashed as it is written, and goes to the disk meanwhile, so that the last sync is short."""
+
+    def __init__(self, path: Path) -> None:
+        self._file, self.hash = path.open("wb"), hashlib.sha256()
+        self._disk, self._unsynced = ThreadPoolExecutor(1), 0
+        self._syncing: Future[None] = self._disk.submit(lambda: None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        with self._file, self._disk:
+            self._syncing.result()
+
+    def write(self, array: Ids) -> None:
+        self.hash.update(data := np.ascontiguousarray(array).data)
+        self._unsynced += self._file.write(data)
+        if self._unsynced >= _SYNCED_BYTES and self._syncing.done():
+            self._syncing.result()
+            self._syncing, self._unsynced = self._disk.submit(os.fsync, self._file.fileno()), 0
+
+
 class _Writer:
     """Frames each document of text with the tokenizer's start and end, and leaves out those that are empty."""
 
-    def __init__(self, token_file: IO[bytes], end_file: IO[bytes], tokenizer: Tokenizer | None) -> None:
+    def __init__(self, token_file: _Output, end_file: _Output, tokenizer: Tokenizer | None) -> None:
         self._token_file, self._end_file, self._tokenizer = token_file, end_file, tokenizer
         self._bound = tokenizer.vocab_size if tokenizer else 2**32
         self.dtype = np.min_scalar_type(self._bound - 1).newbyteorder("<")
-        self.token_hash, self.end_hash = hashlib.sha256(), hashlib.sha256()
         self.tokens = self.documents = self._last_end = 0
         self.seen = 0
         """The documents so far, with the empty ones."""
@@ -161,12 +185,8 @@ class _Writer:
         if len(places := np.concatenate([ends.repeat(len(end)), starts.repeat(len(start))])):
             tokens = np.insert(tokens, places, np.array(end * len(ends) + start * len(starts), self.dtype))
         offsets = self.tokens + ends + len(end) * np.arange(1, len(ends) + 1) + len(start) * starts.searchsorted(ends)
-        for file, digest, array in (
-            (self._token_file, self.token_hash, np.ascontiguousarray(tokens)),
-            (self._end_file, self.end_hash, offsets.astype("<i8")),
-        ):
-            digest.update(array.data)
-            file.write(array.data)
+        self._token_file.write(tokens)
+        self._end_file.write(offsets.astype("<i8"))
         reached = np.append(self._last_end, offsets)
         self.tokens, self._last_end = self.tokens + len(tokens), int(reached[-1])
         self.documents, self.seen = self.documents + len(ends), self.seen + len(all_ends)

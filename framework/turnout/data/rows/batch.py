@@ -7,7 +7,7 @@ from typing import Any
 
 from turnout.base.errors import UserError, suggestion
 
-BATCH_CHARACTERS = 2**16
+BATCH_CHARACTERS = 2**15
 MAX_ROW_CHARACTERS = 2**28
 
 Choose = Callable[[Sequence[str]], Sequence[str]]
