@@ -5,14 +5,14 @@ __lazy_modules__ = ["rich.console", "rich.progress"]
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from rich.console import Console
 from rich.progress import Progress, TextColumn
 
 from turnout.base.units import size
 
-_SECONDS_BETWEEN_LINES = 10
+_SECONDS_BETWEEN_LINES, _SECONDS_BETWEEN_FRAMES = 10, 0.05
 
 
 @contextmanager
@@ -26,15 +26,23 @@ def progress(description: str, total: int, unit: str | None = None) -> Iterator[
         columns = (*Progress.get_default_columns(), TextColumn("{task.fields[amount]}"))
         with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
             task = bar.add_task(description, total=total, amount="")
-            yield lambda done: bar.update(task, completed=done, amount=amount(done))
+            yield _at_most_every(_SECONDS_BETWEEN_FRAMES, lambda n: bar.update(task, completed=n, amount=amount(n)))
         return
 
+    def line(done: int) -> None:
+        with suppress(OSError):  # A full or closed pipe is no reason to stop the work.
+            print(f"{description}: {amount(done)}", file=sys.stderr, flush=True)
+
+    yield _at_most_every(_SECONDS_BETWEEN_LINES, line)
+
+
+def _at_most_every(seconds: float, show: Callable[[int], None]) -> Callable[[int], None]:
     shown = time.monotonic()
 
     def report(done: int) -> None:
         nonlocal shown
-        if time.monotonic() - shown >= _SECONDS_BETWEEN_LINES:
+        if time.monotonic() - shown >= seconds:
             shown = time.monotonic()
-            print(f"{description}: {amount(done)}", file=sys.stderr, flush=True)
+            show(done)
 
-    yield report
+    return report

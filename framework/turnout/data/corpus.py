@@ -155,10 +155,11 @@ def _open(recipe: Recipe, seq_len: int, of_model: Tokenizer | None, vocab_size: 
 
 def _held_out(recipe: Recipe, train: Sequence[Span], validation: dict[Entry, Span], notes: list[str]) -> list[Span]:
     """The validation data that must not be trained on, which is all but a source that is named for both."""
-    trained = [source.model_copy(update={"weight": None}).model_dump() for source in recipe.settings.data.train]
+    trained = [(source.path or source.source, source.model_extra) for source in recipe.settings.data.train]
     held_out = []
     for entry, span in validation.items():
-        if entry.key == "data.val" and entry.settings.model_dump() in trained:
+        source = entry.settings
+        if entry.key == "data.val" and (source.path or source.source, source.model_extra) in trained:
             notes.append(
                 f"Warning: {span.stream.name} is in both data.train and data.val, so its loss will be too good."
             )

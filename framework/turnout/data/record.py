@@ -51,7 +51,7 @@ class WholeHash:
         """Whether the tokens are those that a checkpoint saw. Files that have been touched since are read for that."""
         blocks = saved["blocks"]
         if saved["stamp"] != self.stamp:
-            with progress(f"Checking {self.stream.name}", len(blocks), "blocks") as report:
+            with progress("Checking the data", len(blocks), "blocks") as report:
                 for number, block in enumerate(blocks):
                     if self._block(number, threading.Event()) != block:
                         return False

@@ -20,13 +20,14 @@ def arrow_rows(path: Path, file: IO[bytes], choose: Choose, *, parquet: bool) ->
     done = 0
     try:
         for batch in (_parquet_batches if parquet else _ipc_batches)(path, file, choose):
-            batch.validate()
             columns = {name: _cells(batch.column(name), pyarrow) for name in batch.schema.names}
             yield Rows(path, range(done + 1, done + 1 + len(batch)), columns, lines=False)
             done += len(batch)
-    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+    except (pyarrow.ArrowException, OSError, UnicodeError, MemoryError) as error:
         kind = "a Parquet" if parquet else "an Arrow"
-        raise UserError(f"{path} is cut short or is not {kind} file ({error}). Copy it again.") from error
+        raise UserError(
+            f"{path} is cut short or is not {kind} file ({str(error) or 'a size in it is too large'}). Copy it again."
+        ) from error
 
 
 def _parquet_batches(path: Path, file: IO[bytes], choose: Choose) -> Iterator[Any]:
@@ -50,6 +51,12 @@ def _ipc_batches(path: Path, file: IO[bytes], choose: Choose) -> Iterator[Any]:
 
 def _cells(column: Any, pyarrow: Any) -> Sequence[Any]:
     types = pyarrow.types
+    try:
+        # Damaged offsets would crash the process. Text that is not UTF-8 is dealt with below.
+        column.validate(full=True)
+    except pyarrow.ArrowInvalid as error:
+        if "UTF8" not in str(error):
+            raise
     if types.is_dictionary(column.type):
         column = column.dictionary_decode()
     listed = types.is_list(column.type) or types.is_large_list(column.type) or types.is_fixed_size_list(column.type)
