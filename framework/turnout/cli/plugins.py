@@ -79,12 +79,17 @@ def verify(
     name: Name,
     options: Annotated[list[str] | None, typer.Argument(metavar="[OPTION=VALUE]...", show_default=False)] = None,
     files: Files = None,
+    live: Annotated[bool, typer.Option("--live", help="Let a logger record a few made-up steps, for real.")] = False,
 ) -> None:
     """Test a component against its kind's contract. Exits with 1 if it fails."""
-    component, failed = load_component(kind.lower(), name, *(options or ()), registry=registry_with(files)), False
-    for finding in check_component(component):
+    registry, failed = registry_with(files), False
+    component = load_component(kind.lower(), name, *(options or ()), registry=registry)
+    for finding in check_component(component, registry, live=live):
         failed |= finding.problem is not None
-        typer.secho("FAIL" if finding.problem else "ok  ", fg="red" if finding.problem else "green", nl=False)
+        word, color = (
+            ("FAIL", "red") if finding.problem else ("skip", "yellow") if finding.obstacle else ("ok", "green")
+        )
+        typer.secho(f"{word:<4}", fg=color, nl=False)
         print(printable(f" {finding}"))
     if failed:
         raise typer.Exit(1)

@@ -3,6 +3,7 @@
 import pkgutil
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,18 +15,22 @@ from turnout.recipe.merging import as_component
 from turnout.recipe.recipe import choose
 from turnout.registry.discovery import Registry
 from turnout.registry.hooks import CONTRACTS
-from turnout.testing import blocks, losses, meshes, mixins, optimizers, partitioners, values
-from turnout.testing.fixtures import Violation
+from turnout.testing import blocks, kernels, loggers, losses, meshes, mixins, optimizers, partitioners, sources, values
+from turnout.testing.fixtures import NotChecked, Violation
+from turnout.testing.lab import Lab
 
-_CHECKS: dict[str, Sequence[Callable[[Any], None]]] = {
+_CHECKS: dict[str, Sequence[Callable[[Any, Lab], None]]] = {
     "precision": values.PRECISION_CHECKS,
     "mixin": mixins.CHECKS,
     "block": blocks.CHECKS,
+    "kernels": kernels.CHECKS,
     "mesh": meshes.CHECKS,
     "partitioner": partitioners.CHECKS,
     "loss": losses.CHECKS,
     "optimizer": optimizers.CHECKS,
     "schedule": values.SCHEDULE_CHECKS,
+    "source": sources.CHECKS,
+    "logger": loggers.CHECKS,
 }
 
 
@@ -35,10 +40,13 @@ class Finding:
 
     claim: str
     problem: str | None
-    """None if the claim holds."""
+    """None unless the claim is false."""
+    obstacle: str | None = None
+    """Why the claim was not checked, if it was not."""
 
     def __str__(self) -> str:
-        return self.claim if self.problem is None else f"{self.claim}\n     {self.problem}"
+        remark = self.problem or (self.obstacle and f"Not checked: {self.obstacle}")
+        return f"{self.claim}\n     {remark}" if remark else self.claim
 
 
 def load_component(kind: str, name: str, *options: str, registry: Registry | None = None) -> Options:
@@ -50,26 +58,34 @@ def load_component(kind: str, name: str, *options: str, registry: Registry | Non
     return loaded
 
 
-def check_component(component: Options) -> Iterator[Finding]:
-    """Run every check of the component's kind."""
+def check_component(component: Options, registry: Registry | None = None, *, live: bool = False) -> Iterator[Finding]:
+    """Run every check of the component's kind. `live` allows those that act outside this process."""
+    with closing(Lab(registry or Registry.installed(), live)) as lab:
+        yield from findings(component, lab)
+
+
+def assert_conforms(component: Options, registry: Registry | None = None, *, live: bool = False) -> None:
+    """Raise an `AssertionError` that explains each way in which a component breaks its contract."""
+    if failures := [str(finding) for finding in check_component(component, registry, live=live) if finding.problem]:
+        raise Violation("\n".join([f"{type(component).__name__} fails these checks:", *failures]))
+
+
+def findings(component: Options, lab: Lab) -> Iterator[Finding]:
+    """`check_component` in a lab that several components can share."""
     kinds = [kind for kind, contract in CONTRACTS.items() if isinstance(component, pkgutil.resolve_name(contract))]
     if not kinds:
         raise UserError(f"{type(component).__name__} derives from none of the contracts in turnout.api.")
-    for check in (*values.OPTION_CHECKS, *_CHECKS.get(kinds[0], ())):
+    for check in (*values.OPTION_CHECKS, *_CHECKS[kinds[0]]):
+        problem = obstacle = None
         try:
-            check(component)
-            problem = None
+            check(component, lab)
+        except NotChecked as error:
+            obstacle = str(error)
         except (Violation, UserError) as error:
             problem = str(error)
         except Exception as error:
             problem = f"It raised {type(error).__name__}: {error}{_place(error, component)}"
-        yield Finding(str(check.__doc__), problem)
-
-
-def assert_conforms(component: Options) -> None:
-    """Raise an `AssertionError` that explains each way in which a component breaks its contract."""
-    if failures := [str(finding) for finding in check_component(component) if finding.problem]:
-        raise Violation("\n".join([f"{type(component).__name__} fails these checks:", *failures]))
+        yield Finding(str(check.__doc__), problem, obstacle)
 
 
 def _place(error: Exception, component: Options) -> str:

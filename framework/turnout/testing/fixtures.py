@@ -1,5 +1,6 @@
 """Small models and batches, and the measure by which results are compared."""
 
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
@@ -7,15 +8,19 @@ import torch
 from torch import Tensor
 
 from turnout.base.hardware import find_device
+from turnout.contracts.attention import AttentionBackend
 from turnout.contracts.batch import Batch
 from turnout.contracts.loss import LossBuilder
 from turnout.contracts.precision import Precision
 from turnout.contracts.shape import ModelShape
+from turnout.contracts.weight import Weight
 from turnout.model.block import BlockBuilder
 from turnout.model.initial import distributions, initialize, model_on_meta
+from turnout.model.layers import Normal
 from turnout.model.local import LocalModel
 from turnout.recipe.merging import built_in_recipes
 from turnout.recipe.recipe import Recipe, load_recipe
+from turnout.registry.discovery import Registry
 from turnout.registry.kernels import resolve
 
 LLAMA: dict[str, Any] = {
@@ -30,6 +35,10 @@ LLAMA: dict[str, Any] = {
 
 class Violation(AssertionError):
     """A component broke its contract. The message says how, and what to do."""
+
+
+class NotChecked(Exception):
+    """A check cannot be made here. The message says why."""
 
 
 def expect(condition: object, problem: str) -> None:
@@ -57,12 +66,15 @@ def local_model(
     precision: Precision | None = None,
     device: str = "cpu",
     seed: int = 0,
+    *,
+    attention: AttentionBackend | None = None,
+    registry: Registry | None = None,
 ) -> LocalModel:
     """An initialized model in this process, by default the reference one. Its `.model` is the `GPT`."""
     found, precision = find_device(device), precision or Precision()
-    block = resolve("block", block or reference().block.options, found, precision)
-    loss = resolve("loss", loss or reference().loss.options, found, precision)
-    model = model_on_meta(shape, precision, block, block.attention_backend(), loss, found.torch, seed)
+    block = resolve("block", block or reference().block.options, found, precision, registry)
+    loss = resolve("loss", loss or reference().loss.options, found, precision, registry)
+    model = model_on_meta(shape, precision, block, attention or block.attention_backend(), loss, found.torch, seed)
     initial = distributions(model)
     local = LocalModel(model, found.torch)
     for weight in local.weights:
@@ -82,6 +94,17 @@ def relative_error(actual: Tensor, expected: Tensor, floor: float = 1e-6) -> flo
     """The relative L2 error, with a floor on the norm for tensors whose true value is zero."""
     actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
     return float((actual - expected).norm() / expected.norm().clamp(min=floor))
+
+
+def noise(*sizes: int, seed: int = 0) -> Tensor:
+    """Seeded values from the standard normal distribution."""
+    return torch.randn(sizes, generator=torch.Generator().manual_seed(seed))
+
+
+def scramble(weights: Iterable[Weight], seed: int = 1) -> None:
+    """Give every weight sizeable values, so that nothing hides behind one that starts at zero."""
+    for weight in weights:
+        initialize(weight, Normal(std=0.3), seed)
 
 
 SHAPES = (small_shape(dropout=0.1), small_shape(dropout=0.1, n_kv_heads=2, **LLAMA))

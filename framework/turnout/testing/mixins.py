@@ -9,12 +9,13 @@ import torch
 from turnout.contracts.mixin import Mixin, MixinBuilder
 from turnout.contracts.precision import Precision
 from turnout.testing.fixtures import expect
+from turnout.testing.lab import Lab
 
 _NORMS = [*[1.0, math.inf, 2.0, math.nan, math.inf, 1e3, 0.5] * 3, *[1.0] * 2200, math.inf, 1e3, math.inf, 1.0]
 """Gradient norms with overflows, spikes, and a calm stretch long enough for a scale to grow."""
 
 
-def divides_by_what_it_multiplied(builder: MixinBuilder) -> None:
+def divides_by_what_it_multiplied(builder: MixinBuilder, lab: Lab) -> None:
     """Gradients are divided by the scale that multiplied the loss, and overflows are skipped."""
     for step, (norm, (multiplied, divided, skipped)) in enumerate(
         zip(_NORMS, _run(_build(builder), _NORMS), strict=True)
@@ -26,7 +27,38 @@ def divides_by_what_it_multiplied(builder: MixinBuilder) -> None:
         expect(skipped or math.isfinite(norm), f"should_skip_step accepted a gradient norm of {norm}.")
 
 
-def resumes_where_it_was(builder: MixinBuilder) -> None:
+def scales_every_backward_pass_once(builder: MixinBuilder, lab: Lab) -> None:
+    """Each micro-batch and pipeline stage gets the same scale, and `scales_loss` tells the truth."""
+    mixin = _build(builder)
+    scale, loss = mixin.get_grad_div_scale(), torch.ones((), requires_grad=True)
+    for _ in range(3):
+        scaled = mixin.pre_backward(loss)
+        expect(
+            scaled.requires_grad and math.isclose(torch.autograd.grad(scaled, loss)[0], scale, rel_tol=1e-6),
+            f"pre_backward must multiply the gradient by {scale} for every micro-batch of a step. Return the loss "
+            "times the scale, undetached, and change the scale only in should_skip_step or pre_zero_grad.",
+        )
+    expect(
+        torch.equal(mixin.pre_backward_by_grad(torch.ones(3), torch.ones(3)), torch.ones(3)),
+        "pre_backward_by_grad changes a gradient that the last stage has already scaled. Return it as it is.",
+    )
+    expect(
+        not mixin.scales_loss or any(multiplied != 1 for multiplied, _, _ in _run(mixin, _NORMS)),
+        "It sets scales_loss and never scales the loss, so fp16 gradients would underflow. Leave scales_loss unset.",
+    )
+
+
+def recovers_from_overflows(builder: MixinBuilder, lab: Lab) -> None:
+    """After overflows, it takes steps again."""
+    *_, (multiplied, _, skipped) = _run(_build(builder), _NORMS[:1000])
+    expect(
+        0 < multiplied < math.inf and not skipped,
+        f"Long after its last overflow it has the scale {multiplied} and {'skips' if skipped else 'takes'} a step. "
+        "Keep norms that are not finite out of its state.",
+    )
+
+
+def resumes_where_it_was(builder: MixinBuilder, lab: Lab) -> None:
     """A new mixin that is given its saved state goes on exactly as it would have."""
     expected = _run(_build(builder), _NORMS)
     for stop in (2, 5, 19, 700, len(_NORMS) - 3):
@@ -55,4 +87,4 @@ def _run(mixin: Mixin, norms: Iterable[float]) -> list[tuple[float, float, bool]
     return history
 
 
-CHECKS = (divides_by_what_it_multiplied, resumes_where_it_was)
+CHECKS = (divides_by_what_it_multiplied, scales_every_backward_pass_once, recovers_from_overflows, resumes_where_it_was)

@@ -12,13 +12,14 @@ from turnout.base.errors import UserError
 from turnout.base.hardware import World
 from turnout.contracts.partitioner import Partitioner, PartitionerBuilder, Sampling
 from turnout.testing.fixtures import expect
+from turnout.testing.lab import Lab
 
 _SAMPLINGS = [Sampling(samples, 24, 7, shuffle) for samples, shuffle in product((101, 480), (False, True))]
 _WORLDS = (World(1, 3), World(2, 1), World(2, 2), World(3, 2), World(4, 1))
 _EPOCHS = 3
 
 
-def has_each_sample_once_an_epoch(builder: PartitionerBuilder) -> None:
+def has_each_sample_once_an_epoch(builder: PartitionerBuilder, lab: Lab) -> None:
     """Each epoch has every sample exactly once."""
     for sampling in _SAMPLINGS:
         order = builder.build(sampling, World(), {}).order(np.arange(_EPOCHS * sampling.samples))
@@ -31,7 +32,28 @@ def has_each_sample_once_an_epoch(builder: PartitionerBuilder) -> None:
             )
 
 
-def reads_the_same_on_every_topology(builder: PartitionerBuilder) -> None:
+def depends_only_on_the_position(builder: PartitionerBuilder, lab: Lab) -> None:
+    """A position has one sample, whatever was read before, and reading changes no state."""
+    for sampling in _SAMPLINGS:
+        positions = np.arange(_EPOCHS * sampling.samples)
+        used, fresh = (builder.build(sampling, World(), {}) for _ in range(2))
+        saved, order = json.dumps(used.state_dict()), used.order(positions.copy())
+        expect(
+            np.array_equal(fresh.order(positions[::-7].copy()), order[::-7]),
+            "Another partitioner, asked in another order, gives other samples, so a resume would repeat some. Compute "
+            "each from sampling.seed and its position, with no generator that is kept between calls or is global.",
+        )
+        expect(
+            np.array_equal(used.deal(5, 0), [fresh.deal(step, 0) for step in range(1, 6)][-1]),
+            "deal depends on how often it was called, so a resume would start again. Compute it from `step`.",
+        )
+        expect(
+            json.dumps(used.state_dict()) == saved,
+            "state_dict changes as samples are read. Loading runs ahead of training, so keep no position in it.",
+        )
+
+
+def reads_the_same_on_every_topology(builder: PartitionerBuilder, lab: Lab) -> None:
     """On each topology that it accepts, the ranks share out exactly each step's samples, in equal parts."""
     for sampling in _SAMPLINGS:
         alone = builder.build(sampling, World(), {})
@@ -47,7 +69,7 @@ def reads_the_same_on_every_topology(builder: PartitionerBuilder) -> None:
             )
 
 
-def resumes_on_any_topology_that_it_accepts(builder: PartitionerBuilder) -> None:
+def resumes_on_any_topology_that_it_accepts(builder: PartitionerBuilder, lab: Lab) -> None:
     """Given its saved state, it goes on with the same samples."""
     for sampling in _SAMPLINGS:
         for _, before in _topologies(builder, sampling, {}):
@@ -77,4 +99,9 @@ def _same(these: NDArray[np.int64], those: NDArray[np.int64]) -> bool:
     return np.array_equal(np.sort(these), np.sort(those))
 
 
-CHECKS = (has_each_sample_once_an_epoch, reads_the_same_on_every_topology, resumes_on_any_topology_that_it_accepts)
+CHECKS = (
+    has_each_sample_once_an_epoch,
+    depends_only_on_the_position,
+    reads_the_same_on_every_topology,
+    resumes_on_any_topology_that_it_accepts,
+)

@@ -9,22 +9,22 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import ExitStack, closing
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 
 from turnout.base.errors import RunError
 
-Result = TypeVar("Result")
-
 _PRELOADED = ["turnout.api", "torch.distributed.fsdp", "torch.distributed.pipelining", "torch._dynamo"]
 """Imported once, by the fork server, so that ranks start in a fraction of a second."""
 _GRACE_SECONDS = 2
 """How long a rank that has succeeded may take to clean up."""
+_LEAVE = b"leave"
 
 
 def run_ranks[Result](count: int, function: Callable[..., Result], *args: Any, timeout: float = 120) -> list[Result]:
@@ -33,32 +33,61 @@ def run_ranks[Result](count: int, function: Callable[..., Result], *args: Any, t
     The function, its arguments and its result are pickled, so the function must be importable. The first error
     on any rank is raised here, with that rank's traceback as a note. No rank outlives the call.
     """
-    # A fork of this process would hang if it had used OpenMP. The server has only ever imported.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOADED)
-    job = pickle.dumps((function, args))
-    ranks: dict[Connection, BaseProcess] = {}
-    with tempfile.TemporaryDirectory(prefix="turnout-ranks-") as folder:
+    with closing(Ranks(count)) as ranks:
+        return ranks.run(function, *args, timeout=timeout)
+
+
+class Ranks:
+    """Ranks that start at the first call of `run`, and stay for the next. An error ends them, and so does `close`."""
+
+    def __init__(self, count: int) -> None:
+        self._count, self._processes = count, dict[Connection, BaseProcess]()
+        self._cleanup = ExitStack()
+
+    def run[Result](self, function: Callable[..., Result], *args: Any, timeout: float = 120) -> list[Result]:
+        """As `run_ranks`."""
+        job = pickle.dumps((function, args))
         try:
-            for rank in range(count):
-                inbox, outbox = context.Pipe()
-                settings = (rank, count, Path(folder, "store"), dict(os.environ), job, outbox)
-                process = context.Process(target=_serve, args=settings, name=f"rank {rank}")
-                process.start()
-                ranks[inbox] = process
-                outbox.close()
-            results = _collect(ranks, timeout)
-            for inbox in ranks:
-                inbox.send_bytes(b"leave")
-            for started in ranks.values():
-                started.join(_GRACE_SECONDS)
-            return results
+            if not self._processes:
+                self._start()
+            for inbox in self._processes:
+                inbox.send_bytes(job)
+            return _collect(self._processes, timeout)
+        except BaseException:
+            # The other ranks may be waiting in a collective.
+            self._kill()
+            raise
+
+    def close(self) -> None:
+        try:
+            for inbox in self._processes:
+                inbox.send_bytes(_LEAVE)
+            for process in self._processes.values():
+                process.join(_GRACE_SECONDS)
         finally:
-            for started in ranks.values():
-                started.kill()
-            for inbox, started in ranks.items():
-                started.join()
-                inbox.close()
+            self._kill()
+
+    def _start(self) -> None:
+        # A fork of this process would hang if it had used OpenMP. The server has only ever imported.
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(_PRELOADED)
+        store = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="turnout-ranks-")), "store")
+        for rank in range(self._count):
+            inbox, outbox = context.Pipe()
+            settings = (rank, self._count, store, dict(os.environ), outbox)
+            process = context.Process(target=_serve, args=settings, name=f"rank {rank}")
+            process.start()
+            self._processes[inbox] = process
+            outbox.close()
+
+    def _kill(self) -> None:
+        processes, self._processes = self._processes, {}
+        for process in processes.values():
+            process.kill()
+        for inbox, process in processes.items():
+            process.join()
+            inbox.close()
+        self._cleanup.close()
 
 
 def _collect(ranks: dict[Connection, BaseProcess], timeout: float) -> list[Any]:
@@ -84,23 +113,24 @@ def _receive(inbox: Connection, process: BaseProcess) -> Any:
         raise RunError(f"The process of {process.name} ended with status {process.exitcode} and no result.") from None
 
 
-def _serve(rank: int, count: int, store: Path, environment: dict[str, str], job: bytes, outbox: Connection) -> None:
+def _serve(rank: int, count: int, store: Path, environment: dict[str, str], outbox: Connection) -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     os.environ.clear()
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
     torch.set_num_threads(1)
-    try:
-        dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=count)
-        function, args = pickle.loads(job)
-        # Plain pickling copies tensors, where the connection's own would share memory with a process about to end.
-        report = pickle.dumps((function(*args), None))
-    except BaseException as error:
-        report = pickle.dumps((None, _portable(error, rank)))
-    sys.stdout.flush()
-    sys.stderr.flush()
-    outbox.send_bytes(report)
     # Leaving unbidden would break the peers' connections, and their errors would hide this rank's.
-    outbox.poll(None)
+    for job in iter(outbox.recv_bytes, _LEAVE):
+        try:
+            if not dist.is_initialized():
+                dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=count)
+            function, args = pickle.loads(job)
+            # Plain pickling copies tensors, where the connection's own would share memory with a process about to end.
+            report = pickle.dumps((function(*args), None))
+        except BaseException as error:
+            report = pickle.dumps((None, _portable(error, rank)))
+        sys.stdout.flush()
+        sys.stderr.flush()
+        outbox.send_bytes(report)
 
 
 def _portable(error: BaseException, rank: int) -> BaseException:

@@ -1,0 +1,189 @@
+"""Calls of each operation of `Kernels`, at odd sizes and with each of its variants."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import product
+from typing import Any, get_args
+
+import torch
+from torch import Tensor
+
+from turnout.contracts.attention import Attention
+from turnout.contracts.batch import IGNORE, Context, Mask
+from turnout.contracts.loss import Head
+from turnout.model.kernels import ActivationKind, AdamRates, AdamState, DropoutSite, Kernels, NormWeights, Projection
+from turnout.model.layers import Rotary
+from turnout.testing.fixtures import noise, small_shape
+
+_BATCH, _LENGTH, _WIDTH, _HIDDEN, _HEAD = 3, 13, 37, 45, 24
+
+Calls = Iterator[tuple[str, Any]]
+"""What each call is called in a message, and the tensor or tensors that it gave."""
+
+
+@dataclass
+class Inputs:
+    """Makes tensors that have the same values in every dtype and layout, and remembers them."""
+
+    device: torch.device
+    rounding: torch.dtype
+    """The dtype that the values fit in."""
+    dtype: torch.dtype
+    stream: torch.dtype
+    """That of the residual stream and of stored weights, which under autocast is wider."""
+    strided: bool = False
+    made: list[Tensor] = field(default_factory=list)
+    originals: list[Tensor] = field(default_factory=list)
+
+    def __call__(self, *sizes: int, wide: bool = False, scale: float = 1.0) -> Tensor:
+        values = (noise(*sizes, seed=sum(sizes) + len(self.made)) * scale).to(self.rounding)
+        values = values.to(self.device, self.stream if wide else self.dtype)
+        if self.strided and len(sizes) > 2:
+            values = values.transpose(0, 1).contiguous().transpose(0, 1)
+        self.originals.append(values.clone())
+        self.made.append(values.requires_grad_())
+        return values
+
+    def rows(self, width: int = _WIDTH, *, wide: bool = False) -> Tensor:
+        return self(_BATCH, _LENGTH, width, wide=wide)
+
+    def projection(self, inputs: int, outputs: int, bias: bool) -> Projection:
+        return Projection(self(outputs, inputs, wide=True, scale=0.2), self(outputs, wide=True) if bias else None)
+
+    def norms(self) -> Iterator[tuple[str, NormWeights]]:
+        for name, shift, rms in (
+            ("LayerNorm", True, False),
+            ("LayerNorm without bias", False, False),
+            ("RMSNorm", False, True),
+        ):
+            yield name, NormWeights(self(_WIDTH, wide=True), self(_WIDTH, wide=True) if shift else None, 0.05, rms)
+
+    @property
+    def context(self) -> Context:
+        """Its positions differ from row to row, and do not start at 0."""
+        positions = (torch.arange(_LENGTH) + 5 * torch.arange(1, _BATCH + 1)[:, None]).to(self.device)
+        return Context(positions, positions, Mask(), self.dtype)
+
+    @property
+    def site(self) -> DropoutSite:
+        keys = 2**32 - 1 - 12345 * torch.arange(_BATCH, device=self.device)
+        return DropoutSite(keys, self.context.positions, torch.tensor(3, device=self.device), 0.25)
+
+
+def _linear(kernels: Kernels, make: Inputs) -> Calls:
+    for bias in (True, False):
+        yield f"bias={bias}", kernels.linear(make.rows(wide=True), *make.projection(_WIDTH, _HIDDEN, bias))
+
+
+def _norm(kernels: Kernels, make: Inputs) -> Calls:
+    for name, norm in make.norms():
+        yield name, kernels.norm(make.rows(wide=True), norm)
+
+
+def _dropout(kernels: Kernels, make: Inputs) -> Calls:
+    yield "the mask of dropout_mask", kernels.dropout(make.rows(), make.site)
+
+
+def _add(kernels: Kernels, make: Inputs) -> Calls:
+    for name, site in (("no dropout", None), ("dropout", make.site)):
+        yield name, kernels.add(make.rows(wide=True), make.rows(), site)
+
+
+def _add_norm(kernels: Kernels, make: Inputs) -> Calls:
+    for name, norm in make.norms():
+        yield f"{name}, no branch", kernels.add_norm(make.rows(wide=True), None, None, norm, make.dtype)
+        yield f"{name}, dropout", kernels.add_norm(make.rows(wide=True), make.rows(), make.site, norm, make.dtype)
+
+
+def _activate(kernels: Kernels, make: Inputs) -> Calls:
+    for kind in get_args(ActivationKind):
+        yield kind, kernels.activate(make.rows(), make.rows() if kind.endswith("glu") else None, kind)
+
+
+def _mlp(kernels: Kernels, make: Inputs) -> Calls:
+    for kind, bias in product(get_args(ActivationKind), (True, False)):
+        up, down = make.projection(_WIDTH, _HIDDEN, bias), make.projection(_HIDDEN, _WIDTH, bias)
+        gate = make.projection(_WIDTH, _HIDDEN, bias) if kind.endswith("glu") else None
+        yield f"{kind}, bias={bias}", kernels.mlp(make.rows(wide=True), up, gate, down, kind)
+
+
+def _rotations(make: Inputs) -> Iterator[tuple[str, Any]]:
+    for settings in ({"rope_theta": 500.0},):
+        rotary = Rotary(small_shape(d_model=4 * _HEAD, positions="rope", **settings)).to(make.device)
+        yield f"positions that do not start at 0, {settings}", rotary.rotation(make.context)
+
+
+def _rope(kernels: Kernels, make: Inputs) -> Calls:
+    for name, rotation in _rotations(make):
+        yield name, kernels.rope(make(_BATCH, _LENGTH, 3, _HEAD), rotation)
+
+
+def _self_attention(kernels: Kernels, make: Inputs) -> Calls:
+    attention = Attention(kernels.attention_backend(), 0)
+    for name, rotation in (("no rotation", None), *_rotations(make)):
+        yield name, kernels.self_attention(make(_BATCH, _LENGTH, 2, 5, _HEAD), rotation, attention, make.context)
+
+
+def _attention_backend(kernels: Kernels, make: Inputs) -> Calls:
+    backend, index = kernels.attention_backend(), torch.arange(_LENGTH, device=make.device)
+    starts = torch.stack([index // length * length for length in (3, 5, _LENGTH)])
+    masks = {
+        "a causal mask": (Mask(), _LENGTH),
+        "document masks": (Mask(starts=starts), _LENGTH),
+        "more keys than queries": (Mask(offset=6), _LENGTH + 6),
+    }
+    for name, (mask, keys) in masks.items():
+        query, key, value = make(_BATCH, _LENGTH, 6, _HEAD), make(_BATCH, keys, 2, _HEAD), make(_BATCH, keys, 2, _HEAD)
+        yield name, backend.attend(query, key, value, mask)
+        yield f"the logsumexp under {name}", backend.forward(query.detach(), key.detach(), value.detach(), mask)[1]
+    yield "a packed projection", backend.attend_packed(make(_BATCH, _LENGTH, 2, 5, _HEAD), Mask(starts=starts))
+
+
+def _matmul(kernels: Kernels, make: Inputs) -> Calls:
+    for add, wide in ((False, False), (False, True), (True, True)):
+        left, right, out = make(_WIDTH, _LENGTH).detach().T, make(_WIDTH, _HIDDEN).detach(), make(_LENGTH, _HIDDEN)
+        out = out.detach().to(torch.promote_types(out.dtype, torch.float32) if wide else out.dtype, copy=True)
+        with torch.autocast(make.device.type, enabled=False):
+            kernels.matmul(left, right, out, add=add)
+        yield f"add={add}", out
+
+
+def _heads(make: Inputs) -> Iterator[tuple[str, Tensor, Head]]:
+    for first_id, cap in ((0, None), (20, 2.0)):
+        head = Head(make(64, _WIDTH).detach(), _HIDDEN, first_id, cap=cap)
+        yield f"padded rows, first_id={first_id}, cap={cap}", make(_LENGTH, 64, scale=3).detach(), head
+
+
+def _logsumexp(kernels: Kernels, make: Inputs) -> Calls:
+    for name, logits, head in _heads(make):
+        yield name, kernels.logsumexp(logits, head)
+
+
+def _cross_entropy(kernels: Kernels, make: Inputs) -> Calls:
+    labels = torch.tensor([IGNORE, *range(0, 4 * (_LENGTH - 1), 4)], device=make.device)
+    for name, logits, head in _heads(make):
+        merged = logits.float().logsumexp(1) + 1 if head.first_id else None
+        grad, changed = torch.tensor(0.5, device=make.device), logits.clone()
+        yield name, kernels.cross_entropy(logits.clone(), head, labels, merged, None)
+        yield f"{name}, with `grad`", (kernels.cross_entropy(changed, head, labels, merged, grad), changed)
+
+
+def _adamw(kernels: Kernels, make: Inputs) -> Calls:
+    def flat() -> Tensor:
+        values = make(_WIDTH, _HIDDEN).detach()
+        return values.to(torch.promote_types(values.dtype, torch.float32), copy=True)
+
+    for skip in (False, True):
+        state = AdamState([flat()], [flat()], [flat().square()], [torch.tensor(2.0, device=make.device)])
+        divisor, skipped = (torch.tensor(value, device=make.device) for value in (4.0, skip))
+        kernels.adamw(state, [flat()], AdamRates(0.1, 0.8, 0.9, 0.3, 0.01), divisor, skipped)
+        yield f"skip={skip}", tuple(tensors[0] for tensors in state)
+
+
+OPERATIONS: dict[str, Callable[[Kernels, Inputs], Calls]] = {
+    calls.__name__.removeprefix("_"): calls
+    for calls in (
+        *(_linear, _norm, _dropout, _add, _add_norm, _activate, _mlp, _rope, _self_attention, _attention_backend),
+        *(_matmul, _logsumexp, _cross_entropy, _adamw),
+    )
+}
