@@ -80,10 +80,10 @@ def _outcomes(kernels: Kernels, operation: str, make: Inputs, precision: Precisi
     calls = OPERATIONS[operation](kernels, make)
     while True:
         with autocast(precision, make.device.type):
-            call, returned = next(calls, ("", None))
+            call, returned = next(calls, ("", ()))
         if not call:
             return
-        results = list(returned) if isinstance(returned, tuple) else [returned]
+        results: list[Tensor] = list(returned) if isinstance(returned, tuple) else [returned]
         expect(
             all(torch.equal(made, original) for made, original in zip(make.made, make.originals, strict=True)),
             f"for {call}, writes to an input, which others still read.",

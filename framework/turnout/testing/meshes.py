@@ -181,7 +181,8 @@ class _DemandingBlock(nn.Module):
             f"{self.norm.weight.dtype} parameters and a {x.dtype} input. Follow model.precision.",
         )
         normed = self.norm(x)
-        x = x + self.attention(normed, context) + self.mlp(normed)
+        branches: Tensor = self.attention(normed, context) + self.mlp(normed)
+        x = x + branches
         if not self.demands_context:
             return x
         if context.embedding is None or context.tokens is None or context.step is None:

@@ -28,16 +28,16 @@ def reads_at_any_offset(source: DataSource, lab: Lab) -> None:
         wanted = whole[starts[:, None] - first + np.arange(width)]
 
         def read(start: int, width: int = width) -> np.ndarray:
-            return stream.read(int(start), int(start) + width)
+            return stream.read(start, start + width)
 
         expect(
-            np.array_equal([read(start) for start in starts], wanted),
+            np.array_equal([read(start) for start in starts.tolist()], wanted),
             "Short reads disagree with a long one. Start each at `start`, and return memory that no later read reuses.",
         )
         expect(np.array_equal(stream.windows(starts, width), wanted), "`windows` disagrees with `read`.")
         with ThreadPoolExecutor(8) as threads:
             expect(
-                np.array_equal(list(threads.map(read, starts)), wanted),
+                np.array_equal(list(threads.map(read, starts.tolist())), wanted),
                 "Reads from several threads disturb each other. Use a memory map or os.pread, and no shared position.",
             )
         expect(
