@@ -8,7 +8,7 @@ import torch
 from gpu.timing import backward_of, copy_bandwidth, seconds
 from torch.nn import functional as F
 
-from turnout.api import AdamRates, AdamState, DropoutSite, Head, Kernels, NormWeights, Rotation, unpack
+from turnout.api import AdamRates, AdamState, DropoutSite, Head, Kernels, NormWeights, Rotation, rotary_angles, unpack
 from turnout_plugins.kernels import activation, rope
 from turnout_plugins.kernels.native import Native
 from turnout_plugins.kernels.support import Support
@@ -82,14 +82,15 @@ def rotations(random, elements):
     qkv = random(1, elements // (8 * 6 * 128), 8, 6, 128)
     positions = torch.arange(qkv.shape[1], device=qkv.device)[None] % 8192
     separate = [part.contiguous() for part in unpack(qkv)]
+    angles = Rotation(positions, rotary_angles(positions.new_ones(()), 128, 5e5))
 
     def plain(qkv):
         query, key, value = unpack(qkv)
-        return *(REFERENCE.rope(part, Rotation(positions, 5e5)) for part in (query, key)), value.contiguous()
+        return *(REFERENCE.rope(part, angles) for part in (query, key)), value.contiguous()
 
     name, size = "RoPE, 32 + 8 + 8 heads of 128", 2 * qkv.nbytes
-    yield Workload(name, size, partial(rope.split_heads, qkv, positions, 5e5), partial(compiled, plain, qkv))
-    leaf, native = qkv.detach().requires_grad_(), partial(rope.join_heads, *separate, positions, 5e5)
+    yield Workload(name, size, partial(rope.split_heads, qkv, *angles), partial(compiled, plain, qkv))
+    leaf, native = qkv.detach().requires_grad_(), partial(rope.join_heads, *separate, *angles)
     yield Workload(f"{name}, backward", size, native, lambda: backward_of(compiled(plain, leaf), [leaf], separate))
 
 
@@ -99,7 +100,7 @@ def joins(random, elements):
     def plain(*separate):
         return torch.stack(separate, dim=3)
 
-    native, rival = partial(rope.join_heads, *separate, None, 0.0), partial(compiled, plain, *separate)
+    native, rival = partial(rope.join_heads, *separate, None, None, 1.0), partial(compiled, plain, *separate)
     yield Workload("Join attention's gradients", 6 * separate[0].nbytes, native, rival)
 
 

@@ -3,7 +3,10 @@
 #include "device.h"
 
 // In the order of KINDS in kernels/activation.py.
-enum ActivationKind { GELU, GELU_TANH, SWIGLU, RELU2 };
+enum ActivationKind { GELU, GELU_TANH, SWIGLU, RELU2, GEGLU };
+
+template <int KIND>
+constexpr bool GATED = KIND == SWIGLU || KIND == GEGLU;
 
 template <class V>
 struct Activated {
@@ -47,5 +50,5 @@ TURNOUT_INLINE Activated<V> relu2(V x) {
 
 template <int KIND, class V>
 TURNOUT_INLINE Activated<V> activated(V x) {
-  return KIND == GELU ? gelu(x) : KIND == GELU_TANH ? gelu_tanh(x) : KIND == SWIGLU ? silu(x) : relu2(x);
+  return KIND == GELU ? gelu(x) : KIND == SWIGLU ? silu(x) : KIND == RELU2 ? relu2(x) : gelu_tanh(x);
 }

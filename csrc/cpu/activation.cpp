@@ -16,7 +16,6 @@ struct Activation {
 
 template <class T, bool BACKWARD, int KIND>
 void rows_of(const Activation& a, Index begin, Index end, float* bias_sums) {
-  constexpr bool GATED = KIND == SWIGLU;
   const T *up = a.up.as<T>(), *gate = a.gate.as<T>(), *grad = a.grad.as<T>();
   T *hidden = a.hidden.as<T>(), *grad_up = a.grad_up.as<T>(), *grad_gate = a.grad_gate.as<T>();
   const Floats bias = a.bias;
@@ -24,11 +23,11 @@ void rows_of(const Activation& a, Index begin, Index end, float* bias_sums) {
     for_vectors(width, [&](Index i, int lanes) TURNOUT_LAMBDA {
       Index at = row * width + i;
       Vec x = bias ? load(up + at, lanes) + bias.load(i, lanes) : load(up + at, lanes);
-      auto [value, slope] = activated<KIND>(GATED ? load(gate + at, lanes) : x);
-      if (hidden) store(hidden + at, GATED ? value * x : value, lanes);
+      auto [value, slope] = activated<KIND>(GATED<KIND> ? load(gate + at, lanes) : x);
+      if (hidden) store(hidden + at, GATED<KIND> ? value * x : value, lanes);
       if (!BACKWARD) return;
-      Vec outer = load(grad + at, lanes), inner = outer * (GATED ? value : slope);
-      if (GATED) store(grad_gate + at, outer * x * slope, lanes);
+      Vec outer = load(grad + at, lanes), inner = outer * (GATED<KIND> ? value : slope);
+      if (GATED<KIND>) store(grad_gate + at, outer * x * slope, lanes);
       store(grad_up + at, inner, lanes);
       add_to(bias_sums + i, inner);
     });
@@ -38,7 +37,8 @@ void rows_of(const Activation& a, Index begin, Index end, float* bias_sums) {
 template <class T, bool BACKWARD>
 auto variant(const Activation& a) {
   constexpr std::array variants{rows_of<T, BACKWARD, GELU>, rows_of<T, BACKWARD, GELU_TANH>,
-                                rows_of<T, BACKWARD, SWIGLU>, rows_of<T, BACKWARD, RELU2>};
+                                rows_of<T, BACKWARD, SWIGLU>, rows_of<T, BACKWARD, RELU2>,
+                                rows_of<T, BACKWARD, GEGLU>};
   return variants[a.kind];
 }
 

@@ -8,16 +8,16 @@ namespace {
 struct Rope {
   Floats qkv, out;
   const int64_t* positions;
-  const float* table;  // (positions, 2, head_dim / 2): cosines, then sines
-  Index tokens, kv_heads, members, head_dim, inverse;
+  const float* table;  // (positions, 2, pairs): cosines, then sines
+  Index tokens, kv_heads, members, head_dim, pairs, inverse;
 };
 
 template <class T>
 void rotate_tokens(const Rope a, Index begin, Index end) {
-  const Index half = a.head_dim / 2;
+  const Index half = a.pairs, rest = a.head_dim - 2 * half;
   const float direction = a.inverse ? -1 : 1;
   for (Index token = begin; token < end; ++token) {
-    const float* cosines = a.table + a.positions[token] * a.head_dim;
+    const float* cosines = a.table + a.positions[token] * 2 * half;
     for (Index head = token * a.kv_heads; head < (token + 1) * a.kv_heads; ++head) {
       const T* from = a.qkv.as<T>() + head * a.members * a.head_dim;
       T* to = a.out.as<T>() + head * a.members * a.head_dim;
@@ -27,6 +27,7 @@ void rotate_tokens(const Rope a, Index begin, Index end) {
           rotate(first, second, load(cosines + i, lanes), load(cosines + half + i, lanes) * direction);
           store(to + i, first, lanes), store(to + half + i, second, lanes);
         });
+        if (rest) std::memcpy(to + 2 * half, from + 2 * half, rest * sizeof(T));
       }
       if (a.members > 1) std::memcpy(to, from, a.head_dim * sizeof(T));
     }

@@ -1,4 +1,4 @@
-// An activation of up + bias, or for SwiGLU silu(gate) * (up + bias).
+// An activation of up + bias, or one of the gate times up + bias.
 #include "../common/activation.h"
 #include "strip.cuh"
 
@@ -8,8 +8,8 @@ struct Hidden {
 
 template <int KIND>
 TURNOUT_INLINE Hidden hidden_unit(float up, float gate) {
-  const Activated<float> curve = activated<KIND>(KIND == SWIGLU ? gate : up);
-  if constexpr (KIND == SWIGLU) return {curve.value * up, curve.value, curve.slope * up};
+  const Activated<float> curve = activated<KIND>(GATED<KIND> ? gate : up);
+  if constexpr (GATED<KIND>) return {curve.value * up, curve.value, curve.slope * up};
   else return {curve.value, curve.slope, 0.0f};
 }
 

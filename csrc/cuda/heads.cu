@@ -4,9 +4,10 @@
 #include "../common/rows.h"
 #include "strip.cuh"
 
-// Rotary positions on VECTOR features of a head's first half and their partners in the second.
+// Rotary positions on VECTOR features of a head and their partners.
 template <int VECTOR>
-TURNOUT_INLINE void rotate_halves(float (&halves)[2][VECTOR], float position, Pack<float, VECTOR> frequencies) {
+TURNOUT_INLINE void rotate_halves(float (&halves)[2][VECTOR], float position, Pack<float, VECTOR> frequencies,
+                                  float magnitude) {
   // The fast sine and cosine are accurate only within half a turn of zero. Whole turns are taken off in two parts,
   // because the rounding of one turn to fp32 would be multiplied by their number.
   constexpr double TURN = 6.283185307179586;
@@ -15,7 +16,7 @@ TURNOUT_INLINE void rotate_halves(float (&halves)[2][VECTOR], float position, Pa
     // Rounded to fp32 before anything else is done with it, as in the reference.
     const float whole = __fmul_rn(position, frequencies[i]), turns = rintf(whole * float(1 / TURN));
     const float angle = fmaf(-turns, LOW, fmaf(-turns, HIGH, whole));
-    rotate(halves[0][i], halves[1][i], __cosf(angle), __sinf(angle));
+    rotate(halves[0][i], halves[1][i], magnitude * __cosf(angle), magnitude * __sinf(angle));
   }
 }
 
@@ -33,33 +34,37 @@ TURNOUT_INLINE auto locate(int head, auto* query, auto* key, auto* value) {
   return [=](Index token) { return first + token * (heads * HEAD_DIM); };
 }
 
-// With `positions`, a thread takes both halves of a head, and rotates queries and keys in `direction`, 1 or -1.
-template <int THREADS, int HEAD_DIM, int VECTOR, int ROWS, int HEADS, int SLOTS>
+// With `positions`, a thread takes features of a head and their partners, and rotates queries and keys in `direction`,
+// 1 or -1. The features after a head's first PAIRS pairs are paired among themselves, and only copied.
+template <int THREADS, int HEAD_DIM, int VECTOR, int ROWS, int HEADS, int SLOTS, int PAIRS>
 TURNOUT_INLINE void move_heads(const auto* query, const auto* key, const auto* value, const auto* positions,
-                               const auto* frequencies, float direction, Index tokens, auto* to_query, auto* to_key,
-                               auto* to_value) {
+                               const auto* frequencies, float magnitude, float direction, Index tokens, auto* to_query,
+                               auto* to_key, auto* to_value) {
   constexpr int PARTS = GIVEN(positions) ? 2 : 1, PART = HEAD_DIM / PARTS;
   const Strip<THREADS, HEADS * PART, VECTOR, ROWS> strip;
   if (strip.column >= HEADS * PART) return;
-  const int head = strip.column / PART, feature = strip.column % PART;
+  const int head = strip.column / PART, pair = strip.column % PART;
+  const bool rotated = PAIRS == PART || pair < PAIRS;
+  const int feature = rotated ? pair : pair + PAIRS, partner = rotated ? PAIRS : PART - PAIRS;
   const auto source = locate<HEAD_DIM, HEADS, SLOTS>(head, query, key, value);
   const auto target = locate<HEAD_DIM, HEADS, SLOTS>(head, to_query, to_key, to_value);
-  const auto rates = load<VECTOR>(frequencies, feature);
+  const auto rates = load<VECTOR>(frequencies, rotated ? pair : 0);
 
   PACK_OF(query, VECTOR) packs[ROWS][PARTS];
   float places[ROWS];
   strip.each(
       tokens,
       [&](int r, Index token) {
-        UNROLLED(part, PARTS) packs[r][part] = load<VECTOR>(source(token), feature + part * PART);
+        UNROLLED(part, PARTS) packs[r][part] = load<VECTOR>(source(token), feature + part * partner);
         if constexpr (GIVEN(positions)) places[r] = positions[token];
       },
       [&](int r, Index token) {
         float values[PARTS][VECTOR];
         UNROLLED(part, PARTS) UNROLLED(i, VECTOR) values[part][i] = packs[r][part][i];
         if constexpr (GIVEN(positions)) {
-          if (SLOTS == 1 || head % SLOTS != SLOTS - 1) rotate_halves(values, direction * places[r], rates);
+          const bool is_value = SLOTS > 1 && head % SLOTS == SLOTS - 1;
+          if (rotated && !is_value) rotate_halves(values, direction * places[r], rates, magnitude);
         }
-        UNROLLED(part, PARTS) store(target(token), feature + part * PART, values[part]);
+        UNROLLED(part, PARTS) store(target(token), feature + part * partner, values[part]);
       });
 }

@@ -17,12 +17,15 @@ from turnout_plugins.losses.fused import FusedCrossEntropy
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 AWKWARD = {"d_model": 100, "seq_len": 37, "vocab_size": 257}
+YARN = {"type": "yarn", "factor": 4, "original_length": 8}
 SHAPES = {
     "gpt2": small_shape(),
     "awkward": small_shape(**AWKWARD),
     "dropout": small_shape(**AWKWARD, dropout=0.2, mlp="gelu_tanh"),
     "llama": small_shape(**LLAMA, n_kv_heads=2, d_model=72, d_mlp=101, seq_len=70, dropout=0.1),
     "mixed": small_shape(mlp="swiglu", positions="rope", n_kv_heads=1, seq_len=130),
+    "modern": small_shape(**LLAMA, head_dim=12, qk_norm="head", qkv_bias=True, window=(5, None), rope_fraction=0.5),
+    "long": small_shape(**LLAMA | {"mlp": "geglu"}, qk_norm="full", rope_layers=(False, True), rope_scaling=YARN),
     "no-bias": small_shape(bias=False, n_heads=1, seq_len=1),
 }
 POLICIES = {

@@ -5,7 +5,7 @@ import torch
 
 from tests.support.attention import masks
 from turnout.api import Device, Precision, UserError
-from turnout.model.attention.pieces import cut
+from turnout.model.attention.cutting import cut
 from turnout.registry.kernels import resolve
 from turnout_plugins.blocks.standard import Standard
 from turnout_plugins.kernels.xformers import attention_bias
@@ -20,10 +20,10 @@ def test_the_masks_handed_to_xformers_equal_the_reference(name):
     mask, queries, keys = MASKS[name]
     query_ids, key_ids = torch.arange(3 * queries).view(3, queries), torch.arange(3 * keys).view(3, keys)
     seen = torch.zeros(3 * queries, 3 * keys, dtype=torch.bool)
-    for piece in cut(mask, queries, keys):
+    for piece in cut(mask, query_ids, keys):
         bias = attention_bias(piece)
         for rows, columns in zip(piece.queries.take(query_ids), piece.keys.take(key_ids), strict=True):
-            seen[rows[:, None], columns] = True if bias is None else bias.materialize((len(rows), len(columns))) == 0
+            seen[rows[:, None], columns] |= True if bias is None else bias.materialize((len(rows), len(columns))) == 0
     assert seen.equal(torch.block_diag(*mask.dense(queries, keys, "cpu").expand(3, -1, -1)))
 
 

@@ -15,6 +15,7 @@ from turnout import UserError
 from turnout.model.generation.decoding import CachedDecoder, ReplayingDecoder, choose_decoder
 
 PLUGIN = Path(__file__).with_name("blocks.py")
+WINDOWED = LLAMA | {"n_layers": 3, "window": [7, 200, None], "qk_norm": "head", "head_dim": 12, "rope_fraction": 0.5}
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +31,9 @@ def greedy_without_cache(model, ids, count):
     return ids[-count:]
 
 
-@pytest.fixture(scope="module", params=[{}, LLAMA | {"n_kv_heads": 2, "bias": True}], ids=["gpt2", "llama"])
+@pytest.fixture(
+    scope="module", params=[{}, LLAMA | {"n_kv_heads": 2, "bias": True}, WINDOWED], ids=["gpt2", "llama", "windows"]
+)
 def long_run(request, tmp_path_factory):
     model = request.param | {"n_heads": 4, "seq_len": 300}
     return train_run(tmp_path_factory.mktemp("long"), "train.global_batch=1", model=model)
@@ -45,12 +48,14 @@ def test_token_by_token_gives_the_logits_of_the_whole_sequence(long_run, block, 
         [1, 2, 3, 126, 127, 128, 129, 130, 255, 256, 257, 299, 300],
     )
     assert type(decoder) is kind
+    windows = [min(300, model.shape.window_of(layer) or 300) for layer in range(model.shape.n_layers)]
     # The second sequence finds the cache and the recordings of the first.
     for ids in torch.randint(256, (2, 300), generator=torch.Generator().manual_seed(0)).tolist():
         with torch.inference_mode():
             found = [decoder.next_logits(ids[:end], seen).clone() for seen, end in pairwise([0, *ends])]
         for logits, expected in zip(found, model.logits(ids)[[end - 1 for end in ends]], strict=True):
             assert relative_error(logits, expected) < (1e-5 if "fp32" in precision else 0.03)
+    assert [keys.shape[1] for keys, _ in decoder.store._layers.values()] == windows
 
 
 def test_a_seed_repeats_a_sample_and_no_id_outside_the_tokenizer_is_in_it(run):

@@ -3,7 +3,8 @@ import torch
 
 from tests.support.cuda_cases import BF16, CASES, FP32, assert_close, dropout_site, random
 from tests.support.kernels import CUDA, head
-from turnout.api import NormWeights, Precision, Rotation, dropout_mask
+from tests.support.kernels import rotation as angles_of
+from turnout.api import NormWeights, Precision, dropout_mask
 from turnout.base.hardware import find_device
 from turnout_plugins.kernels import activation, cuda
 
@@ -69,7 +70,7 @@ def test_offsets_reach_past_two_to_the_31_elements(gpu):
         return with_gradient(lambda x: CUDA.activate(x, None, "gelu"), x)
 
     def turned(x, index):
-        return CUDA.rope(x.view(1, -1, 32, 128), Rotation(index[None], 1e4)).view_as(x)
+        return CUDA.rope(x.view(1, -1, 32, 128), angles_of(index[None], 128)).view_as(x)
 
     def scored(x, index):
         logits = x[0].clone()

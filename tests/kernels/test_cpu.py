@@ -14,7 +14,8 @@ from tests.support.cpu_cases import (
     threads,
 )
 from tests.support.kernels import CPU, REFERENCE
-from turnout.api import DropoutSite, Mask, NormWeights, Rotation, dropout_mask
+from tests.support.kernels import rotation as angles_of
+from turnout.api import DropoutSite, Mask, NormWeights, dropout_mask
 from turnout_plugins.kernels import activation, attention, cross_entropy, linear, norm, rope
 from turnout_plugins.kernels.cpu import register_kernels
 from turnout_plugins.kernels.cpu.build import INSTRUCTION_SETS, instruction_set
@@ -73,7 +74,7 @@ def test_activations_and_their_slopes_are_right_far_into_both_tails(kind):
 def test_rotary_positions_256_and_257_stay_distinct_in_bf16():
     x, rotation = (
         Draw(0).normal(1, 1, 3, 64, dtype=torch.bfloat16).repeat(1, 2, 1, 1),
-        Rotation(torch.tensor([[256, 257]]), 1e4),
+        angles_of(torch.tensor([[256, 257]]), 64),
     )
     rotated = CPU.rope(x, rotation)
     assert not torch.equal(rotated[0, 0], rotated[0, 1])
@@ -140,7 +141,7 @@ def test_a_value_that_is_not_finite_reaches_the_output(name, dtype):
         lambda: CPU.activate(torch.ones(2, 3), None, "swiglu"),
         lambda: norm.Add.apply(torch.ones(2, 2, 3), torch.ones(1, 2, 3), None),
         lambda: attention.attention(torch.ones(1, 4, 1, 8), torch.ones(1, 4, 1, 8), torch.ones(1, 3, 1, 8), 0, None),
-        lambda: rope.rope(torch.ones(1, 1, 1, 3, 4), torch.tensor([[-1]]), 1e4, False),
+        lambda: rope.rope(torch.ones(1, 1, 1, 3, 4), torch.tensor([[-1]]), torch.ones(2), 1.0, False),
         lambda: cross_entropy.cross_entropy(torch.ones(2, 3), 4, 0.0, torch.zeros(2, dtype=torch.int64), 0, None, None),
         lambda: attention.packed_attention(torch.ones(1, 4, 1, 3, 4), 0, torch.zeros(1, 2, dtype=torch.int64)),
     ],
@@ -161,7 +162,7 @@ def test_the_ops_pass_pytorchs_own_checks():
         (ops.activate_backward, (x, x, None, vector, 0, x.clone(), x.clone(), None, vector.clone())),
         (ops.linear, (x, weight, None)),
         (ops.linear_backward, (draw.normal(2, 5, 7), x, weight, True, torch.float32)),
-        (ops.rope, (qkv, positions, 1e4, False)),
+        (ops.rope, (qkv, positions, torch.ones(2), 1.0, False)),
         (ops.packed_attention, (qkv, 0, None)),
         (ops.attention, (*qkv.unbind(3), 0, None)),
     ):

@@ -9,11 +9,12 @@ import torch
 from tests.support.cuda_cases import BF16, FP16, FP32, Unattended, dropout_site
 from tests.support.cuda_host import cuda_kernels_on
 from tests.support.kernels import CUDA, head
-from turnout.api import AdamRates, AdamState, Device, NormWeights, Precision, Projection, Rotation, UserError
+from turnout.api import AdamRates, AdamState, Device, NormWeights, Precision, Projection, UserError
 from turnout.registry.kernels import resolve
 from turnout_plugins.blocks.optimized import Optimized
 
 pytest.importorskip("cuda.bindings.nvrtc")
+from tests.support.kernels import rotation as angles_of
 from turnout_plugins.kernels.cuda import compiler
 
 
@@ -38,7 +39,7 @@ def programs(width, d_mlp, head_dim, vocabulary, *, llama, dtype=BF16, residual=
     up, down = Projection(make(d_mlp, 8), None if llama else make(d_mlp)), Projection(make(8, d_mlp), None)
     labels, heads = torch.zeros(1, 1, dtype=torch.int64), width // head_dim
     qkv, rotation = (
-        (make(1, 1, 8, heads // 8 + 2, head_dim), Rotation(labels, 1e4))
+        (make(1, 1, 8, heads // 8 + 2, head_dim), angles_of(labels, head_dim))
         if llama
         else (make(1, 1, heads, 3, head_dim), None)
     )

@@ -92,6 +92,18 @@ for ranks, layout in [(2, name) for name in LAYOUTS[2]] + [
         mesh | {"reshard": True}, sizes, micro_batch=5, recompute=ranks == 4, **REPORTING
     )
     CASES[ranks][f"{layout}, speedrun"] = Case(mesh, GQA | sizes | {"mlp": "gelu"}, Speedrun(), FAST["loss"])
+MODERN = GQA | {
+    "n_layers": 3,
+    "seq_len": 25,
+    "head_dim": 12,
+    "qk_norm": "full",
+    "qkv_bias": True,
+    "window": (5, 14, None),
+}
+for ranks, layout in [(2, "cp 2"), (2, "tp 2"), (2, "pp 2"), (3, "ring 3"), (4, "cp 2 x tp 2")]:
+    CASES[ranks][f"{layout}, windows"] = Case(LAYOUTS[ranks][layout], MODERN, documents=True, **FAST)
+    wide = MODERN | {"norm": "layernorm", "bias": True, "mlp": "geglu"}
+    CASES[ranks][f"{layout}, windows, standard"] = Case(LAYOUTS[ranks][layout], wide, documents=ranks == 3)
 
 
 @cache

@@ -9,7 +9,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from tests.support.attention import assert_matches_dense, attention_inputs, dense_attention, document_starts, masks
 from turnout.api import Mask, TorchAttention
-from turnout.model.attention.pieces import cut
+from turnout.model.attention.cutting import cut
 
 MASKS = masks(batch=3, length=40)
 
@@ -21,12 +21,17 @@ def test_every_kind_of_mask_matches_dense_attention(name, dtype, tolerance):
     assert_matches_dense(TorchAttention(), attention_inputs(3, queries, keys, dtype=dtype), mask, tolerance)
 
 
-@settings(max_examples=150, deadline=None, derandomize=True)
+@settings(max_examples=300, deadline=None, derandomize=True)
 @given(st.data(), st.integers(1, 9), st.integers(1, 9), st.integers(-10, 10))
 def test_any_bounds_match_dense_attention(data, queries, keys, offset):
     row = st.lists(st.integers(-2, 10), min_size=queries, max_size=queries).map(sorted)
     starts = data.draw(st.none() | st.tuples(row, row).map(torch.tensor))
-    assert_matches_dense(TorchAttention(), attention_inputs(2, queries, keys, head_dim=3), Mask(offset, starts), 1e-12)
+    assert_matches_dense(
+        TorchAttention(),
+        attention_inputs(2, queries, keys, head_dim=3),
+        Mask(offset, starts, data.draw(st.none() | st.integers(1, 9))),
+        1e-12,
+    )
 
 
 def test_the_shares_of_parts_of_the_keys_make_up_the_whole_gradient():
@@ -54,13 +59,13 @@ def test_nothing_of_queries_times_keys_is_allocated():
 
 def test_document_starts_are_read_once_until_they_change():
     starts = document_starts(2, 16)
-    pieces = cut(Mask(0, starts), 16, 16)
-    assert cut(Mask(0, starts.detach()), 16, 16) is pieces
-    assert cut(Mask(0, starts.zero_()), 16, 16)[0].queries.lengths == [16, 16]
+    pieces = cut(Mask(0, starts), starts, 16)
+    assert cut(Mask(0, starts.detach()), starts, 16) is pieces
+    assert cut(Mask(0, starts.zero_()), starts, 16)[0].queries.lengths == [16, 16]
 
 
 def test_a_padded_logsumexp_has_a_row_for_each_segment():
-    segments = cut(Mask(0, torch.tensor([[0, 0, 2], [0, 0, 0]])), 3, 3)[0].queries
+    segments = cut(Mask(0, torch.tensor([[0, 0, 2], [0, 0, 0]])), torch.empty(2, 3), 3)[0].queries
     lse = torch.arange(6.0)[None, None]
     inf = torch.inf
     assert segments.pad(lse).shape == (3, 1, 32)
@@ -86,3 +91,9 @@ TorchAttention().attend(x, x, x, Mask(0, torch.tensor([[0, 0, 2, 2]]))).sum().ba
 sys.exit("torch._dynamo" in sys.modules)
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_window_costs_a_few_pieces_with_no_key_outside_it():
+    pieces = cut(Mask(window=16), torch.empty(1, 1024), 1024)
+    assert len(pieces) == 2 and max(piece.keys.longest for piece in pieces) == 16
+    assert sum(len(piece.keys.lengths) for piece in pieces) < 2 * 1024 // 16 + 2

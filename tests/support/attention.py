@@ -36,6 +36,13 @@ def masks(batch, length, device="cpu"):
         "later keys": (Mask(-quarter), quarter, quarter),
         "straddling": (Mask(-3), length, 2 * quarter),
         "straddling, documents": (Mask(-3, starts - 3), length, 2 * quarter),
+        "window": (Mask(window=quarter - 1), length, length),
+        "window of one": (Mask(window=1), quarter, quarter),
+        "window, documents": (Mask(0, starts, quarter), length, length),
+        "window, gathered keys": (Mask(2 * quarter, None, quarter + 1), quarter, length),
+        "window, earlier keys": (Mask(quarter, None, quarter - 1), quarter, quarter),
+        "window, earlier keys, documents": (Mask(quarter, third - quarter, quarter + 2), quarter, quarter),
+        "window, straddling, documents": (Mask(-3, starts - 3, 5), length, 2 * quarter),
         "next token": (Mask(length - 2), 1, length - 1),
     }
 

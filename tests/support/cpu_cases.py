@@ -2,14 +2,25 @@
 
 import random
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import torch
 
 from tests.support.attention import dense_attention
-from tests.support.kernels import CPU, REFERENCE, cpu_tensors_go_to, head
-from turnout.api import IGNORE, AdamRates, AdamState, DropoutSite, Mask, NormWeights, Projection, Rotation, unpack
+from tests.support.kernels import CPU, REFERENCE, cpu_tensors_go_to, head, rotation
+from turnout.api import (
+    GATED,
+    IGNORE,
+    AdamRates,
+    AdamState,
+    DropoutSite,
+    Mask,
+    NormWeights,
+    Projection,
+    unpack,
+)
 from turnout_plugins.kernels import attention
 from turnout_plugins.kernels.cpu.launches import Launches
 from turnout_plugins.kernels.cpu.library import Library
@@ -127,8 +138,11 @@ def add_norm(draw, dtype):
 
 
 def activate(draw, dtype):
-    shape, kind = (draw.size(3), draw.size(40), draw.size(300)), draw.choice(["gelu", "gelu_tanh", "swiglu", "relu2"])
-    up, gate = 3 * draw.normal(*shape, dtype=dtype), 3 * draw.normal(*shape, dtype=dtype) if kind == "swiglu" else None
+    shape, kind = (
+        (draw.size(3), draw.size(40), draw.size(300)),
+        draw.choice(["gelu", "gelu_tanh", "swiglu", "geglu", "relu2"]),
+    )
+    up, gate = 3 * draw.normal(*shape, dtype=dtype), 3 * draw.normal(*shape, dtype=dtype) if kind in GATED else None
     compare_method(draw, lambda kernels, *inputs: kernels.activate(*inputs, kind), [up, gate], dtype)
 
 
@@ -136,7 +150,7 @@ def mlp(draw, dtype):
     width, hidden, kind = (
         draw.size(50, least=8),
         draw.size(300, least=8),
-        draw.choice(["gelu", "gelu_tanh", "swiglu", "relu2"]),
+        draw.choice(["gelu", "gelu_tanh", "swiglu", "geglu", "relu2"]),
     )
 
     def projection(inputs, outputs):
@@ -148,20 +162,23 @@ def mlp(draw, dtype):
 
     arguments = [draw.normal(draw.size(3), draw.size(40), width, dtype=dtype), *projection(width, hidden)]
     compare_method(
-        draw, call, arguments + projection(hidden, width) + projection(width, hidden) * (kind == "swiglu"), dtype
+        draw, call, arguments + projection(hidden, width) + projection(width, hidden) * (kind in GATED), dtype
     )
 
 
 def rotary(draw, dtype):
     qkv = draw.normal(draw.size(3), draw.size(30), draw.size(3), 2 + draw.size(3), 2 * draw.size(40), dtype=dtype)
-    rotation = Rotation(draw.integers(draw.size(5000), *qkv.shape[:2]), draw.choice([1e4, 5e5]))
-    compare_method(draw, lambda kernels, x: kernels.rope(x, rotation), [qkv.flatten(2, 3).clone()], dtype)
+    size = draw.choice([qkv.shape[-1], 2 * draw.size(qkv.shape[-1] // 2)])
+    angles = rotation(
+        draw.integers(draw.size(5000), *qkv.shape[:2]), size, draw.choice([1e4, 5e5]), draw.choice([1, 1.2])
+    )
+    compare_method(draw, lambda kernels, x: kernels.rope(x, angles), [qkv.flatten(2, 3).clone()], dtype)
 
     def packed(qkv):
-        rotated = REFERENCE.rope(qkv[:, :, :, :-1].flatten(2, 3), rotation).unflatten(2, (qkv.shape[2], -1))
+        rotated = REFERENCE.rope(qkv[:, :, :, :-1].flatten(2, 3), angles).unflatten(2, (qkv.shape[2], -1))
         return torch.cat([rotated, qkv[:, :, :, -1:]], dim=3)
 
-    compare(draw, lambda qkv: CPU.rope(qkv, rotation), packed, [qkv], dtype)
+    compare(draw, lambda qkv: CPU.rope(qkv, angles), packed, [qkv], dtype)
 
 
 def projection(draw, dtype):
@@ -200,7 +217,8 @@ def attend(draw, dtype):
     queries, keys = draw.size(220), draw.size(700)
     query = draw.strided(batch, queries, kv_heads * group, head_dim, dtype=dtype)
     key, value = (draw.strided(batch, keys, kv_heads, head_dim, dtype=dtype) for _ in range(2))
-    mask, backend = draw_mask(draw, batch, queries, keys), attention.NativeAttention()
+    backend = attention.NativeAttention()
+    mask = backend.serve(replace(draw_mask(draw, batch, queries, keys), window=draw.maybe(draw.size(300))), query)
 
     lse, expected = (
         backend.forward(query, key, value, mask)[1],

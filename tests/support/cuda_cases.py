@@ -4,9 +4,9 @@ from functools import partial
 
 import torch
 
-from tests.support.kernels import CUDA, REFERENCE, head
+from tests.support.kernels import CUDA, REFERENCE, head, rotation
 from tests.support.models import relative_error
-from turnout.api import IGNORE, AdamRates, AdamState, DropoutSite, NormWeights, Projection, Rotation, unpack
+from turnout.api import GATED, IGNORE, AdamRates, AdamState, DropoutSite, NormWeights, Projection, unpack
 
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
 TOLERANCE = {FP32: 3e-6, FP16: 1e-3, BF16: 6e-3}
@@ -78,7 +78,7 @@ def check_block_norm(device, width, dtype, branched=True, rms=False, rows=3):
 
 def check_activation(device, width, dtype, kind="gelu", biased=True, rows=7):
     """Alone, and inside an MLP, where it adds a bias and is computed again for the last projection's gradient."""
-    draw, gated = random(device), kind == "swiglu"
+    draw, gated = random(device), kind in GATED
     up, gate = 2 * draw(dtype, rows, width), 2 * draw(dtype, rows, width) if gated else None
     assert_same_function(lambda kernels, *inputs: kernels.activate(*inputs, kind), [up, gate], dtype)
 
@@ -95,10 +95,11 @@ def check_activation(device, width, dtype, kind="gelu", biased=True, rows=7):
     assert_same_function(call, [draw(dtype, rows, 8), *first, draw(dtype, 24, width) / 8], dtype)
 
 
-def check_rope(device, head_dim, dtype, group=1, first=0, rows=5):
-    rotation = Rotation(torch.arange(first, first + 2 * rows, device=device).view(2, rows), 10_000.0)
+def check_rope(device, head_dim, dtype, group=1, first=0, rotated=None, rows=5):
+    positions = torch.arange(first, first + 2 * rows, device=device).view(2, rows)
+    angles = rotation(positions, rotated or head_dim, magnitude=1.2 if rotated else 1.0)
     heads = random(device)(dtype, 2, rows, 3 * group, head_dim)
-    assert_same_function(lambda kernels, x: kernels.rope(x, rotation), [heads], dtype)
+    assert_same_function(lambda kernels, x: kernels.rope(x, angles), [heads], dtype)
 
 
 class Unattended:
@@ -112,9 +113,9 @@ class Unattended:
 
 
 def check_heads(device, head_dim, dtype, group=1, positions="learned", rows=9):
-    rotation = Rotation(torch.arange(2 * rows, device=device).view(2, -1), 1e4) if positions == "rope" else None
+    angles = rotation(torch.arange(2 * rows, device=device).view(2, -1), head_dim) if positions == "rope" else None
     qkv = random(device)(dtype, 2, rows, 3, group + 2, head_dim)
-    assert_same_function(lambda kernels, qkv: kernels.self_attention(qkv, rotation, Unattended(), None), [qkv], dtype)
+    assert_same_function(lambda kernels, qkv: kernels.self_attention(qkv, angles, Unattended(), None), [qkv], dtype)
 
 
 def check_adamw(device, offset=0, rows=3):
@@ -191,6 +192,9 @@ CASES = dict(
         case(check_activation, 640, BF16, kind="relu2"),
         case(check_rope, 64, BF16),
         case(check_rope, 128, FP32, group=4, first=130_000),
+        case(check_rope, 64, BF16, rotated=16),
+        case(check_rope, 80, FP32, group=2, rotated=20),
+        case(check_activation, 640, BF16, kind="geglu"),
         case(check_rope, 6, FP16, group=2),
         case(check_heads, 64, BF16, rows=21),
         case(check_heads, 128, BF16, group=4, positions="rope"),

@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import torch
 
-from turnout.api import Head, Kernels
+from turnout.api import Head, Kernels, Rotation, rotary_angles
 from turnout_plugins.kernels.native import Native
 from turnout_plugins.kernels.support import Support
 
@@ -34,3 +34,8 @@ def cpu_tensors_go_to(launches):
 
 def head(size, first_id=0, cap=None):
     return Head(None, size, first_id, cap=cap)
+
+
+def rotation(positions, size, theta=1e4, magnitude=1.0):
+    """Of `size` features."""
+    return Rotation(positions, rotary_angles(positions.new_ones(()), size, theta), magnitude)

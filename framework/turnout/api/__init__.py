@@ -24,13 +24,21 @@ from turnout.contracts.partitioner import INITIAL_NODES, Partitioner, Partitione
 from turnout.contracts.precision import DTYPE_NAMES, DTYPES, DtypeName, Precision, PrecisionPolicy
 from turnout.contracts.resolvable import Resolvable
 from turnout.contracts.schedule import Schedule
-from turnout.contracts.shape import ModelShape
+from turnout.contracts.shape import GATED, ModelShape, RopeScaling
 from turnout.contracts.weight import Weight
 from turnout.model.attention import TorchAttention
 from turnout.model.attention.pieces import Piece
 from turnout.model.attention.piecewise import PiecewiseAttention, repeat_heads, sum_heads
 from turnout.model.block import BlockBuilder
-from turnout.model.branches import MLP, SelfAttention, input_projection, output_projection, split_branches
+from turnout.model.branches import (
+    MLP,
+    SelfAttention,
+    input_projection,
+    output_projection,
+    qk_norms,
+    qkv_projection,
+    split_branches,
+)
 from turnout.model.cross_entropy import CrossEntropy
 from turnout.model.functions import dropout_mask, gradient_dtype, rotary_angles, rotate, widen
 from turnout.model.gpt import GPT
@@ -55,6 +63,7 @@ from turnout.model.selection import Select, WithKernels
 __all__ = [
     "DTYPES",
     "DTYPE_NAMES",
+    "GATED",
     "GPT",
     "IGNORE",
     "INITIAL_NODES",
@@ -109,6 +118,7 @@ __all__ = [
     "Recorder",
     "Residual",
     "Resolvable",
+    "RopeScaling",
     "Rotary",
     "Rotation",
     "RunError",
@@ -137,6 +147,8 @@ __all__ = [
     "output_projection",
     "portion",
     "publish",
+    "qk_norms",
+    "qkv_projection",
     "repeat_heads",
     "replacing",
     "rotary_angles",

@@ -1,7 +1,7 @@
 """Attention: the back end that computes it, and the function that a block is given."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -28,6 +28,12 @@ class AttentionBackend(ABC):
     """
 
     name: str
+    takes_windows = False
+    """Whether it reads `Mask.window`. If not, it gets each window as part of `Mask.starts`."""
+
+    def serve(self, mask: Mask, query: Tensor) -> Mask:
+        """A mask in the form that this back end reads."""
+        return mask if self.takes_windows else mask.without_window(query)
 
     @abstractmethod
     def forward(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask) -> tuple[Tensor, Tensor]:
@@ -70,20 +76,25 @@ class _Attend(torch.autograd.Function):
 
 @dataclass(frozen=True)
 class Attention:
-    """One layer's attention. Through it a block gets masks, context parallelism and the generation cache."""
+    """One layer's attention. Through it a block gets masks, windows, context parallelism and the generation cache."""
 
     backend: AttentionBackend
     layer: int
+    window: int | None = None
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
         """(batch, length, heads, head_dim) queries, and keys and values with `kv_heads`, to the queries' shape."""
         query, key, value = (part.to(context.dtype) for part in (query, key, value))
+        mask = self._mask(context)
         if context.cache is not None:
-            key, value = context.cache.extend(self.layer, key, value)
-        return self.backend.attend(query, key, value, context.mask)
+            key, value, mask = context.cache.extend(self.layer, key, value, mask)
+        return self.backend.attend(query, key, value, self.backend.serve(mask, query))
 
     def packed(self, qkv: Tensor, context: Context) -> Tensor:
         """The same for a projection in the layout that `unpack` reads."""
         if context.cache is not None:
             return self(*unpack(qkv), context)
-        return self.backend.attend_packed(qkv.to(context.dtype), context.mask)
+        return self.backend.attend_packed(qkv.to(context.dtype), self.backend.serve(self._mask(context), qkv))
+
+    def _mask(self, context: Context) -> Mask:
+        return context.mask if self.window is None else replace(context.mask, window=self.window)

@@ -53,26 +53,37 @@ class Batch:
 class Mask:
     """Which keys each query sees: query `i` of row `b` sees key `j` if `starts[b, i] <= j <= offset + i`.
 
-    The bounds may lie outside the keys at hand, and a query may see none. This one description covers
-    causality, documents, a piece of a sequence under context parallelism, and cached generation.
+    With a `window`, also `offset + i - window < j`. The bounds may lie outside the keys at hand, and a query may see
+    none. This one description covers causality, documents, sliding windows, a piece of a sequence under context
+    parallelism, and cached generation.
     """
 
     offset: int = 0
     starts: Tensor | None = None
     """(batch, queries) int64, never falling along a row. None means that every query sees from key 0."""
+    window: int | None = None
+
+    def without_window(self, query: Tensor) -> Mask:
+        """The same mask for these (batch, queries, ...) queries, with any window written into `starts`."""
+        if self.window is None:
+            return self
+        first = self.offset + 1 - self.window
+        edge = torch.arange(first, first + query.shape[1], device=query.device).repeat(len(query), 1)
+        return Mask(self.offset, edge if self.starts is None else torch.maximum(self.starts, edge))
 
     def dense(self, queries: int, keys: int, device: torch.device) -> Tensor:
         """The mask written out, as (batch or 1, queries, keys) booleans."""
         index = torch.arange(keys, device=device)
-        seen = index <= torch.arange(self.offset, self.offset + queries, device=device)[None, :, None]
+        last = torch.arange(self.offset, self.offset + queries, device=device)[None, :, None]
+        seen = index <= last if self.window is None else (index <= last) & (index > last - self.window)
         return seen if self.starts is None else seen & (index >= self.starts[..., None])
 
 
 class Cache(Protocol):
     """The keys and values of the tokens that generation has already seen."""
 
-    def extend(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Append (batch, new, heads, head_dim) keys and values, and return all of the layer's."""
+    def extend(self, layer: int, key: Tensor, value: Tensor, mask: Mask) -> tuple[Tensor, Tensor, Mask]:
+        """Append (batch, new, heads, head_dim) keys and values, and return those to attend to, with their mask."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +113,8 @@ class Context:
     """(batch, length): whether each token has a loss, which padding never has. None in generation."""
     first_row: int = 0
     """Where this rank's rows of the residual stream start among the tokens."""
+    sum_features: Callable[[Tensor], Tensor] | None = None
+    """Where a branch has a part of the features: from a tensor to its differentiable sum over all parts."""
 
     def own_rows(self, x: Tensor) -> Tensor:
         """The part of a (batch, length, ...) tensor, such as `tokens`, that goes with the residual stream's rows."""

@@ -9,7 +9,9 @@ from turnout.contracts.shape import ModelShape
 from turnout.model.block import BlockBuilder
 from turnout.model.probe import BlockCost, probe_blocks
 
-_SHELL_KEYS = frozenset({"n_layers", "d_model", "seq_len", "max_positions", "vocab_size", "tie_embeddings", "init_std"})
+_SHELL_KEYS = frozenset(
+    {"n_layers", "d_model", "seq_len", "max_positions", "vocab_size", "tie_embeddings", "init_std", "window"}
+)
 """Those that take effect without a block's help."""
 
 
@@ -26,6 +28,8 @@ class ModelCost:
     def of(cls, builder: BlockBuilder, shape: ModelShape, precision: Precision) -> Self:
         blocks, read = probe_blocks(builder, shape, precision)
         shell = _SHELL_KEYS | ({"positions"} if shape.positions == "learned" else set())
+        if "head_dim" in read and shape.head_dim * shape.n_heads == shape.d_model:
+            shell |= {"n_heads"}
         return cls(shape, blocks, read | shell, shape.d_model * (2 if builder.reads_embedding else 1))
 
     @property

@@ -49,7 +49,7 @@ class GPT(nn.Module):
         self.dropout = block.dropout(shape.dropout, site=0)
         # Keyed by layer, so that names stay the same when a rank holds only some of the layers.
         self.blocks = nn.ModuleDict(
-            {str(n): block.build(shape, n, Attention(backend, n)) for n in range(shape.n_layers)}
+            {str(n): block.build(shape, n, Attention(backend, n, shape.window_of(n))) for n in range(shape.n_layers)}
         )
         self.norm = block.norm(shape)
         self.output = None if shape.tie_embeddings else Embedding(shape.vocab_size, shape)

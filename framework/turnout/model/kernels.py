@@ -15,9 +15,9 @@ from turnout.contracts.loss import Head, soft_cap
 from turnout.contracts.options import Options
 from turnout.contracts.precision import Precision
 from turnout.model.attention import TorchAttention
-from turnout.model.functions import dropout_mask, rotary_angles, rotate, widen
+from turnout.model.functions import dropout_mask, rotate, widen
 
-ActivationKind = Literal["gelu", "gelu_tanh", "swiglu", "relu2"]
+ActivationKind = Literal["gelu", "gelu_tanh", "swiglu", "geglu", "relu2"]
 
 
 class Unavailable(Exception):
@@ -50,11 +50,14 @@ class DropoutSite(NamedTuple):
 
 
 class Rotation(NamedTuple):
-    """All that decides rotary angles, which `rotary_angles` computes."""
+    """Rotary positions. Of a head's first `2 * pairs` features, `i` pairs with `i + pairs`. The rest stay."""
 
     positions: Tensor
     """(batch, length)"""
-    theta: float
+    frequencies: Tensor
+    """(pairs,) in fp32. An angle is a position times one of these, in fp32."""
+    magnitude: float = 1.0
+    """What the rotated features are multiplied by."""
 
 
 class AdamState(NamedTuple):
@@ -118,12 +121,12 @@ class Kernels(Options):
         return stream, self.norm(stream, norm).to(dtype)
 
     def activate(self, up: Tensor, gate: Tensor | None, kind: ActivationKind) -> Tensor:
-        """An MLP's activation. Only `swiglu` has a gate."""
-        if gate is not None:
-            return F.silu(gate) * up
+        """An MLP's activation. Only `swiglu` and `geglu`, whose GELU is the tanh form, have a gate."""
         if kind == "relu2":
             return F.relu(up).square().to(up.dtype)
-        return F.gelu(up, approximate="tanh" if kind == "gelu_tanh" else "none")
+        x = up if gate is None else gate
+        curve = F.silu(x) if kind == "swiglu" else F.gelu(x, approximate="none" if kind == "gelu" else "tanh")
+        return curve if gate is None else curve * up
 
     def mlp(self, x: Tensor, up: Projection, gate: Projection | None, down: Projection, kind: ActivationKind) -> Tensor:
         """A whole MLP."""
@@ -132,7 +135,10 @@ class Kernels(Options):
 
     def rope(self, x: Tensor, rotation: Rotation) -> Tensor:
         """Rotary positions on (batch, length, heads, head_dim)."""
-        return rotate(x, rotary_angles(rotation.positions, x.shape[-1], rotation.theta))
+        size, angles = 2 * len(rotation.frequencies), rotation.positions[..., None] * rotation.frequencies
+        if size == x.shape[-1] and rotation.magnitude == 1:
+            return rotate(x, angles)
+        return torch.cat([rotate(widen(x[..., :size]) * rotation.magnitude, angles).to(x.dtype), x[..., size:]], dim=-1)
 
     def self_attention(self, qkv: Tensor, rotation: Rotation | None, attention: Attention, context: Context) -> Tensor:
         """From a projection that `unpack` reads, through any rotary positions, to attention's output."""

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from turnout.base.internals import has_hooks
 from turnout.contracts.batch import Context
 from turnout.contracts.shape import ModelShape
+from turnout.model import rotary
+from turnout.model.functions import widen
 from turnout.model.kernels import REFERENCE, ActivationKind, DropoutSite, Kernels, NormWeights, Projection, Rotation
 
 
@@ -66,9 +68,9 @@ class Norm(Layer):
 
     def __init__(self, shape: ModelShape, width: int | None = None) -> None:
         super().__init__()
-        self.rms, self.eps, width = shape.norm == "rmsnorm", shape.norm_eps, width or shape.d_model
-        self.weight = nn.Parameter(torch.empty(width))
-        self.bias = nn.Parameter(torch.empty(width)) if not self.rms and shape.bias else None
+        self.rms, self.eps, self.width = shape.norm == "rmsnorm", shape.norm_eps, width or shape.d_model
+        self.weight = nn.Parameter(torch.empty(self.width))
+        self.bias = nn.Parameter(torch.empty(self.width)) if not self.rms and shape.bias else None
         self.initial = {"weight": Normal(mean=1.0), "bias": Normal()}
 
     def weights(self) -> NormWeights:
@@ -83,6 +85,16 @@ class Norm(Layer):
         if is_plain(self, Norm):
             return self.kernels.add_norm(x, None, None, self.weights(), context.dtype)
         return x, self(x)
+
+    def over_heads(self, x: Tensor, context: Context) -> Tensor:
+        """One norm over all of (batch, length, heads, head_dim), also where other ranks have some of the heads."""
+        if (total := context.sum_features) is None:
+            normed: Tensor = self(x.flatten(2))
+            return normed.view(x.shape)
+        (gain, shift, eps, rms), wide = self.weights(), widen(x.flatten(2))
+        wide = wide if rms else wide - total(wide.sum(-1, keepdim=True)) / self.width
+        normed = wide * (total(wide.square().sum(-1, keepdim=True)) / self.width + eps).rsqrt() * gain
+        return (normed if shift is None else normed + shift).to(x.dtype).view(x.shape)
 
 
 class _Dropping(Layer):
@@ -128,14 +140,21 @@ class Residual(_Dropping):
 
 
 class Rotary(Layer):
-    """Rotary positions, if the shape has them."""
+    """Rotary positions, if the shape has them in this layer."""
 
-    def __init__(self, shape: ModelShape) -> None:
+    frequency_bits: Tensor | None
+
+    def __init__(self, shape: ModelShape, layer: int = 0) -> None:
         super().__init__()
-        self.theta = shape.rope_theta if shape.positions == "rope" else None
+        rotates = shape.rotates(layer)
+        # As integers, since a precision policy narrows floating-point buffers, and these must stay fp32.
+        bits = rotary.frequencies(shape).view(torch.int32) if rotates else None
+        self.register_buffer("frequency_bits", bits, persistent=False)
+        self.magnitude = rotary.magnitude(shape) if rotates else 1.0
 
     def rotation(self, context: Context) -> Rotation | None:
-        return None if self.theta is None else Rotation(context.positions, self.theta)
+        bits = self.frequency_bits
+        return None if bits is None else Rotation(context.positions, bits.view(torch.float32), self.magnitude)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         """(batch, length, heads, head_dim) queries or keys to the same shape and dtype."""

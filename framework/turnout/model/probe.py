@@ -47,7 +47,9 @@ def probe_blocks(
     counter, read = _Counter(shape.seq_len), set[str]()
     costs: dict[object, BlockCost] = {}
     found = []
-    for layer, block in enumerate(_build(builder, _watched(shape, read), counter)):
+    for layer, block in enumerate(
+        _build(builder, _watched(shape, read), list(map(shape.window_of, range(shape.n_layers))), counter)
+    ):
         sizes = tuple((name, p.numel(), p.requires_grad) for name, p in block.named_parameters())
         total, trainable = sum(size for _, size, _ in sizes), sum(size for _, size, learns in sizes if learns)
         if (kind := sizes if total > _LARGE else layer) not in costs:
@@ -68,13 +70,15 @@ def _watched(shape: ModelShape, read: set[str]) -> ModelShape:
             read.update(_KEYS if name == "__dict__" else [name])
             return super().__getattribute__(name)
 
-    return Watched(**vars(shape))
+    watched = Watched(**vars(shape))
+    read.clear()
+    return watched
 
 
-def _build(builder: BlockBuilder, shape: ModelShape, counter: "_Counter") -> list[nn.Module]:
+def _build(builder: BlockBuilder, shape: ModelShape, windows: list[int | None], counter: "_Counter") -> list[nn.Module]:
     def build() -> list[nn.Module]:
         own = builder.model_copy(deep=True)  # A builder may keep state from layer to layer.
-        return [own.build(shape, layer, Attention(counter, layer)) for layer in range(shape.n_layers)]
+        return [own.build(shape, layer, Attention(counter, layer, window)) for layer, window in enumerate(windows)]
 
     # Otherwise each parameter is allocated for a moment, and one may be larger than this machine's memory.
     with suppress(Exception), parameters_on_meta(), torch.device("meta"):
@@ -125,7 +129,7 @@ def _run(block: nn.Module, size: tuple[int, int, int], precision: Precision, cou
 class _Counter(AttentionBackend):
     """Adds up FLOPs, and stands in for attention over whole samples."""
 
-    name = "counted"
+    name, takes_windows = "counted", True
 
     def __init__(self, seq_len: int) -> None:
         self.flops, self._seq_len = 0, seq_len
@@ -134,7 +138,8 @@ class _Counter(AttentionBackend):
         self.flops += flops
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask) -> tuple[Tensor, Tensor]:
-        self.add(6 * query.numel() * self._seq_len)
+        reach = min(mask.window or self._seq_len, self._seq_len)
+        self.add(6 * query.numel() * (2 * reach - reach * reach // self._seq_len))
         return torch.ones_like(query), torch.zeros(query.shape[:3]).mT
 
     def backward(

@@ -1,7 +1,7 @@
 """A recipe with every `auto` decided for some hardware. Making one starts no process and allocates no model."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.metadata import version
 from platform import python_version
@@ -113,7 +113,7 @@ class Plan:
         recipe = self.recipe
         resolved = recipe.to_dict()
         resolved["device"] = self.device.type
-        resolved["model"] |= asdict(self.shape)
+        resolved["model"] |= self.shape.to_dict()
         resolved["train"] |= {"micro_batch": self.micro_batch, "compile": self.compile}
         resolved["train"]["deterministic"] = self.deterministic
         resolved["mixin"] = self.mixin.to_dict()

@@ -1,9 +1,12 @@
 """The pre-norm GPT block in plain PyTorch: the reference for every other."""
 
+from functools import partial
+
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from turnout.api import (
+    GATED,
     STANDARD_LAYOUT,
     Attention,
     BlockBuilder,
@@ -11,11 +14,12 @@ from turnout.api import (
     Dropout,
     ModelShape,
     Norm,
+    Rotary,
     Split,
     input_projection,
     output_projection,
-    rotary_angles,
-    rotate,
+    qk_norms,
+    qkv_projection,
     split_branches,
     unpack,
 )
@@ -24,19 +28,22 @@ from turnout.api import (
 class PlainAttention(nn.Module):
     """(batch, length, d_model) to the same shape."""
 
-    def __init__(self, shape: ModelShape, attend: Attention) -> None:
+    def __init__(self, shape: ModelShape, attend: Attention, layer: int) -> None:
         super().__init__()
-        self.shape, self.attend = shape, attend
-        self.qkv = input_projection((shape.n_heads + 2 * shape.n_kv_heads) * shape.head_dim, shape)
-        self.out = output_projection(shape.d_model, shape)
+        self.shape, self.attend, self.rotary = shape, attend, Rotary(shape, layer)
+        self.qkv, self.out = qkv_projection(shape), output_projection(shape.n_heads * shape.head_dim, shape)
+        if shape.qk_norm != "none":
+            self.query_norm, self.key_norm = qk_norms(shape, shape.qk_norm)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         shape = self.shape
         query, key, value = unpack(self.qkv(x).unflatten(-1, (-1, shape.group + 2, shape.head_dim)))
-        if shape.positions == "rope":
-            angles = rotary_angles(context.positions, shape.head_dim, shape.rope_theta)
-            query, key = rotate(query, angles), rotate(key, angles)
-        out: Tensor = self.out(self.attend(query, key, value, context).flatten(2))
+        if shape.qk_norm == "head":
+            query, key = self.query_norm(query), self.key_norm(key)
+        elif shape.qk_norm == "full":
+            query, key = self.query_norm.over_heads(query, context), self.key_norm.over_heads(key, context)
+        mixed = self.attend(self.rotary(query, context), self.rotary(key, context), value, context)
+        out: Tensor = self.out(mixed.flatten(2))
         return out
 
 
@@ -45,13 +52,14 @@ class PlainMLP(nn.Module):
 
     def __init__(self, shape: ModelShape) -> None:
         super().__init__()
-        self.approximate = "tanh" if shape.mlp == "gelu_tanh" else "none"
-        self.gate = input_projection(shape.d_mlp, shape) if shape.mlp == "swiglu" else None
+        gelu = partial(F.gelu, approximate="none" if shape.mlp == "gelu" else "tanh")
+        self.activation = F.silu if shape.mlp == "swiglu" else gelu
+        self.gate = input_projection(shape.d_mlp, shape) if shape.mlp in GATED else None
         self.up, self.down = input_projection(shape.d_mlp, shape), output_projection(shape.d_mlp, shape)
 
     def forward(self, x: Tensor) -> Tensor:
         up = self.up(x)
-        hidden = F.gelu(up, approximate=self.approximate) if self.gate is None else F.silu(self.gate(x)) * up
+        hidden = self.activation(up) if self.gate is None else self.activation(self.gate(x)) * up
         out: Tensor = self.down(hidden)
         return out
 
@@ -59,7 +67,7 @@ class PlainMLP(nn.Module):
 class StandardBlock(nn.Module):
     def __init__(self, shape: ModelShape, layer: int, attention: Attention) -> None:
         super().__init__()
-        self.attention_norm, self.attention = Norm(shape), PlainAttention(shape, attention)
+        self.attention_norm, self.attention = Norm(shape), PlainAttention(shape, attention, layer)
         self.mlp_norm, self.mlp = Norm(shape), PlainMLP(shape)
         self.attention_dropout = Dropout(shape.dropout, site=2 * layer + 1)
         self.mlp_dropout = Dropout(shape.dropout, site=2 * layer + 2)

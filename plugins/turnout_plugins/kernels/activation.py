@@ -1,4 +1,4 @@
-"""An MLP's activation of `up + bias`, alone or with the projection after it. SwiGLU is `silu(gate) * (up + bias)`."""
+"""An MLP's activation of `up + bias`, alone or with the projection after it. A gate's is multiplied by that sum."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from turnout.api import gradient_dtype
 from turnout_plugins.kernels.linear import linear, linear_backward, torch_backward
 from turnout_plugins.kernels.op import op
 
-KINDS = {"gelu": 0, "gelu_tanh": 1, "swiglu": 2, "relu2": 3}
+KINDS = {"gelu": 0, "gelu_tanh": 1, "swiglu": 2, "relu2": 3, "geglu": 4}
 """As csrc/common/activation.h numbers them."""
 
 

@@ -103,13 +103,13 @@ class Native(Kernels):
     def rope(self, x: Tensor, rotation: Rotation) -> Tensor:
         if not self._takes(x):
             return super().rope(x, rotation)
-        rotated: Tensor = Rotate.apply(x.contiguous(), rotation.positions.contiguous(), rotation.theta)
+        rotated: Tensor = Rotate.apply(x.contiguous(), rotation.positions.contiguous(), *rotation[1:])
         return rotated
 
     def self_attention(self, qkv: Tensor, rotation: Rotation | None, attention: Attention, context: Context) -> Tensor:
         if not self.support.gpu:
             return attention.packed(qkv if rotation is None else self.rope(qkv, rotation), context)
-        angles = (None, 0.0) if rotation is None else (rotation.positions.contiguous(), rotation.theta)
+        angles = (None, None, 1.0) if rotation is None else (rotation.positions.contiguous(), *rotation[1:])
         query, key, value = SplitHeads.apply(qkv.contiguous(), *angles)
         return attention(query, key, value, context)
 

@@ -11,25 +11,30 @@ from turnout_plugins.kernels.op import op
 Heads = tuple[Tensor, Tensor, Tensor]
 
 
-@op("rope(Tensor x, Tensor positions, float theta, bool inverse) -> Tensor")
-def rope(x: Tensor, positions: Tensor, theta: float, inverse: bool) -> Tensor:
-    """`x` rotated by the angles of its (batch, length) positions, or rotated back.
+@op("rope(Tensor x, Tensor positions, Tensor frequencies, float magnitude, bool inverse) -> Tensor")
+def rope(x: Tensor, positions: Tensor, frequencies: Tensor, magnitude: float, inverse: bool) -> Tensor:
+    """`x` rotated as a `Rotation` of these fields says, or rotated back.
 
     It is (batch, length, heads, head_dim), or a packed projection, whose values are copied.
     """
     return torch.empty_like(x)
 
 
-@op("split_heads(Tensor qkv, Tensor? positions, float theta) -> (Tensor, Tensor, Tensor)")
-def split_heads(qkv: Tensor, positions: Tensor | None, theta: float) -> Heads:
+@op("split_heads(Tensor qkv, Tensor? positions, Tensor? frequencies, float magnitude) -> (Tensor, Tensor, Tensor)")
+def split_heads(qkv: Tensor, positions: Tensor | None, frequencies: Tensor | None, magnitude: float) -> Heads:
     """`rope` if there are positions, and then `unpack`, into contiguous tensors."""
     batch, length, groups, slots, head_dim = qkv.shape
     query, key, value = (qkv.new_empty((batch, length, n, head_dim)) for n in (groups * (slots - 2), groups, groups))
     return query, key, value
 
 
-@op("join_heads(Tensor query, Tensor key, Tensor value, Tensor? positions, float theta) -> Tensor")
-def join_heads(query: Tensor, key: Tensor, value: Tensor, positions: Tensor | None, theta: float) -> Tensor:
+@op(
+    "join_heads(Tensor query, Tensor key, Tensor value, Tensor? positions, Tensor? frequencies, float magnitude) "
+    "-> Tensor"
+)
+def join_heads(
+    query: Tensor, key: Tensor, value: Tensor, positions: Tensor | None, frequencies: Tensor | None, magnitude: float
+) -> Tensor:
     """The reverse of `split_heads`."""
     batch, length, groups, head_dim = key.shape
     return query.new_empty((batch, length, groups, query.shape[2] // groups + 2, head_dim))
@@ -37,27 +42,35 @@ def join_heads(query: Tensor, key: Tensor, value: Tensor, positions: Tensor | No
 
 class Rotate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, positions: Tensor, theta: float) -> Tensor:
-        ctx.theta = theta
-        ctx.save_for_backward(positions)
-        return rope(x, positions, theta, False)
+    def forward(ctx: Any, x: Tensor, positions: Tensor, frequencies: Tensor, magnitude: float) -> Tensor:
+        ctx.magnitude = magnitude
+        ctx.save_for_backward(positions, frequencies)
+        return rope(x, positions, frequencies, magnitude, False)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return rope(grad.contiguous(), ctx.saved_tensors[0], ctx.theta, True), None, None
+        positions, frequencies = ctx.saved_tensors
+        return rope(grad.contiguous(), positions, frequencies, ctx.magnitude, True), None, None, None
 
 
 class SplitHeads(torch.autograd.Function):
     """For attention kernels that give three separate gradients, which the backward pass joins in one pass."""
 
     @staticmethod
-    def forward(ctx: Any, qkv: Tensor, positions: Tensor | None, theta: float) -> Heads:
-        ctx.theta = theta
-        ctx.save_for_backward(positions)
+    def forward(ctx: Any, qkv: Tensor, positions: Tensor | None, frequencies: Tensor | None, magnitude: float) -> Heads:
+        ctx.magnitude = magnitude
+        ctx.save_for_backward(positions, frequencies)
         # Queries that share no key and need no rotation can be read where they lie.
-        return unpack(qkv) if positions is None and qkv.shape[3] == 3 else split_heads(qkv, positions, theta)
+        return (
+            unpack(qkv)
+            if positions is None and qkv.shape[3] == 3
+            else split_heads(qkv, positions, frequencies, magnitude)
+        )
 
     @staticmethod
     def backward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor | None, ...]:
-        grad = join_heads(query.contiguous(), key.contiguous(), value.contiguous(), ctx.saved_tensors[0], ctx.theta)
-        return grad, None, None
+        positions, frequencies = ctx.saved_tensors
+        grad = join_heads(
+            query.contiguous(), key.contiguous(), value.contiguous(), positions, frequencies, ctx.magnitude
+        )
+        return grad, None, None, None

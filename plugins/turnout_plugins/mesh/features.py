@@ -90,13 +90,17 @@ class SplitFeatures(WholeFeatures):
 
     def context(self, batch: Batch) -> Context:
         rows = batch.positions.chunk(self._size, _SEQUENCE)[self._rank].contiguous()
-        return replace(super().context(batch), stream_positions=rows, first_row=self._rank * rows.shape[1])
+        first = self._rank * rows.shape[1]
+        return replace(super().context(batch), stream_positions=rows, first_row=first, sum_features=self._sum)
 
     def score(self, x: Tensor, labels: Tensor, context: Context, grad: Tensor | None) -> Tensor:
         model = self.model
         normed = _gather(model.norm(x).to(model.precision.compute), self._mesh, _SEQUENCE)
         head = replace(model.head(model.projection), first_id=self._ids.start, merge=self._merge)
         return model.score(normed, head, labels, context, grad)
+
+    def _sum(self, term: Tensor) -> Tensor:
+        return _gather(term[None], self._mesh, 0).sum(0)
 
     def _merge(self, lse: Tensor) -> Tensor:
         return _gather(lse[None], self._mesh, 0).logsumexp(0)

@@ -39,18 +39,15 @@ class Speedrun(BlockBuilder):
 
 
 class SpeedrunAttention(SelfAttention):
-    """Normalizes each head's queries and keys, and adds to its values an embedding of the token."""
+    """Normalizes the queries and keys, and adds to the values an embedding of the token."""
 
     def __init__(self, shape: ModelShape, attention: Attention) -> None:
-        super().__init__(shape, attention)
-        self.query_norm, self.key_norm = Norm(shape, shape.head_dim), Norm(shape, shape.head_dim)
+        super().__init__(shape, attention, qk_norm="head" if shape.qk_norm == "none" else shape.qk_norm)
         self.values = nn.Embedding(shape.vocab_size, shape.n_kv_heads * shape.head_dim)
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
-        query, key, value = self.heads(x)
-        query, key = self.rotary(self.query_norm(query), context), self.rotary(self.key_norm(key), context)
-        value = value + self.values(context.tokens).view_as(value)
-        return self.out(self.attend(query, key, value, context).flatten(2))
+    def heads(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor]:
+        query, key, value = super().heads(x, context)
+        return query, key, value + self.values(context.tokens).view_as(value)
 
 
 class SpeedrunBlock(nn.Module):

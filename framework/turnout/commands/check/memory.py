@@ -87,7 +87,9 @@ class _Step:
         if plan.layout.stages > 1:
             # The schedule has a buffer for all that it receives in a step.
             edges = 2 * plan.layout.stages_per_rank - (self._place == 0) - (self._place == plan.layout.stages - 1)
-            ledger.change(communication=edges * share.passes * self._stream)
+            ledger.change(
+                communication=edges * share.passes * self._stream * plan.cost.carried_width // plan.shape.d_model
+            )
         # The passes between the second and the last hold no more than the second.
         for number in sorted({0, min(1, share.passes - 1), share.passes - 1}):
             self._pass(number)

@@ -56,5 +56,5 @@ def _traffic(plan: Plan, share: Share, place: int) -> dict[str, float]:
         # They travel again for the backward pass, and their gradients go home.
         "keys_and_values": (layout.sequence_shards - 1) * layers * (forwards + 2) * keys_and_values,
         "features": _others(ways) * tokens * shape.d_model * features,
-        "stages": edges * tokens // ways * shape.d_model * precision.residual.itemsize,
+        "stages": edges * tokens // ways * plan.cost.carried_width * precision.residual.itemsize,
     }

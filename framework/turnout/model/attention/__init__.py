@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from turnout.contracts.batch import Mask
 from turnout.model.attention.pieces import Piece
 from turnout.model.attention.piecewise import Gradients, PiecewiseAttention
-from turnout.model.attention.sdpa import fastest_kernel
+from turnout.model.attention.sdpa import fastest_kernel, has_flash
 
 
 class TorchAttention(PiecewiseAttention):
@@ -17,11 +17,15 @@ class TorchAttention(PiecewiseAttention):
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask) -> Tensor:
         plain = not mask.offset and mask.starts is None and query.shape[1] == key.shape[1]
+        plain = plain and (mask.window is None or mask.window >= key.shape[1])
         if not (plain and _stays_fused(query, key)):
             return super().attend(query, key, value, mask)
         q, k, v = (part.transpose(1, 2) for part in (query, key, value))
         grouped = query.shape[2] != key.shape[2]
         return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=grouped).transpose(1, 2)
+
+    def slides(self, query: Tensor, key: Tensor) -> bool:
+        return query.is_cuda and has_flash(query, key, key)
 
     def forward_piece(
         self, query: Tensor, key: Tensor, value: Tensor, piece: Piece, scale: float

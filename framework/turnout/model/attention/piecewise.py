@@ -10,7 +10,8 @@ from torch.nn import functional as F
 
 from turnout.contracts.attention import AttentionBackend
 from turnout.contracts.batch import Mask
-from turnout.model.attention.pieces import Piece, cut
+from turnout.model.attention.cutting import cut
+from turnout.model.attention.pieces import Piece
 
 Gradients = tuple[Tensor, Tensor, Tensor]
 
@@ -26,11 +27,16 @@ class PiecewiseAttention(AttentionBackend):
     How a mask is cut depends on its values, so compiled code sees each pass as one opaque operator.
     """
 
+    takes_windows = True
     _key: ClassVar[str]
 
     def __init_subclass__(cls) -> None:
         cls._key = f"{cls.__module__}.{cls.__qualname__}"
         _backends[cls._key] = cls
+
+    def slides(self, query: Tensor, key: Tensor) -> bool:
+        """Whether it applies `Piece.window` to these inputs itself, which is faster than getting more pieces."""
+        return False
 
     @abstractmethod
     def forward_piece(
@@ -54,7 +60,9 @@ class PiecewiseAttention(AttentionBackend):
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask) -> tuple[Tensor, Tensor]:
         with torch.no_grad():
-            out, lse = torch.ops.turnout_core.attention(self._key, query, key, value, mask.offset, mask.starts)
+            out, lse = torch.ops.turnout_core.attention(
+                self._key, query, key, value, mask.offset, mask.starts, mask.window
+            )
         return out, lse
 
     def backward(
@@ -62,7 +70,7 @@ class PiecewiseAttention(AttentionBackend):
     ) -> Gradients:
         with torch.no_grad():
             grads: Gradients = torch.ops.turnout_core.attention_backward(
-                self._key, grad, query, key, value, out, lse, mask.offset, mask.starts
+                self._key, grad, query, key, value, out, lse, mask.offset, mask.starts, mask.window
             )
         return grads
 
@@ -78,15 +86,15 @@ def sum_heads(grad: Tensor, shared: Tensor) -> Tensor:
 
 
 def _forward(
-    backend: str, query: Tensor, key: Tensor, value: Tensor, offset: int, starts: Tensor | None
+    backend: str, query: Tensor, key: Tensor, value: Tensor, offset: int, starts: Tensor | None, window: int | None
 ) -> tuple[Tensor, Tensor]:
     batch, queries, _, head_dim = query.shape
     outs, lses = [], []
-    for piece in cut(Mask(offset, starts), queries, key.shape[1]):
+    for piece in (pieces := _cut(backend, Mask(offset, starts, window), query, key)):
         k, v = (_aligned(piece.keys.take(x)) for x in (key, value))
         out, lse = _backends[backend]().forward_piece(_aligned(piece.queries.take(query)), k, v, piece, head_dim**-0.5)
         outs.append(piece.queries.spread(out[..., :head_dim], batch, queries))
-        if lse.shape[0] * lse.shape[2] == batch * queries:
+        if len(pieces) == 1 and lse.shape[0] * lse.shape[2] == batch * queries:
             return outs[0].contiguous(), piece.queries.spread(lse.mT, batch, queries).mT.contiguous()
         # Queries outside the piece get the logarithm of 0.
         seen = piece.queries.spread(lse.new_ones(len(lse), lse.shape[2], 1), batch, queries)
@@ -94,7 +102,15 @@ def _forward(
     if not outs:
         out, lse = _empty_forward(backend, query)
         return out.zero_(), lse.fill_(-torch.inf)
-    return _total(outs, query), reduce(torch.maximum, lses).contiguous()
+    total = reduce(torch.logaddexp, lses).contiguous()
+    if window is not None:
+        outs = [out * (lse - total).exp().nan_to_num().mT[..., None] for out, lse in zip(outs, lses, strict=True)]
+    return _total(outs, query).to(query.dtype), total
+
+
+def _cut(backend: str, mask: Mask, query: Tensor, key: Tensor) -> list[Piece]:
+    slides = mask.window is not None and _backends[backend]().slides(query, key)
+    return cut(mask, query, key.shape[1], slides=slides)
 
 
 def _backward(
@@ -107,11 +123,12 @@ def _backward(
     lse: Tensor,
     offset: int,
     starts: Tensor | None,
+    window: int | None,
 ) -> Gradients:
     batch, queries, _, head_dim = query.shape
     keys = key.shape[1]
     for_query, for_key, for_value = [], [], []
-    for piece in cut(Mask(offset, starts), queries, keys):
+    for piece in _cut(backend, Mask(offset, starts, window), query, key):
         g, q, o = (_aligned(piece.queries.take(x)) for x in (grad, query, out))
         k, v = (_aligned(piece.keys.take(x)) for x in (key, value))
         own_lse = piece.queries.take(lse.mT).mT.contiguous()

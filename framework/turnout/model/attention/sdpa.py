@@ -41,16 +41,27 @@ class Flash(Kernel):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         out, lse, *_ = internals.flash_forward(
-            *self._unbatched(q, k, v), *self._bounds(q, k), 0.0, self.piece.causal, False, scale=self.scale
+            *self._unbatched(q, k, v),
+            *self._bounds(q, k),
+            0.0,
+            self.piece.causal,
+            False,
+            scale=self.scale,
+            **self._window,
         )
         return (out[None], lse[None]) if self.piece.segments else (out, lse)
 
     def backward(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor) -> Gradients:
         tensors, unused = self._unbatched(grad, q, k, v, out, lse), q.new_empty(2, dtype=torch.uint64)
         dq, dk, dv = internals.flash_backward(
-            *tensors, *self._bounds(q, k), 0.0, self.piece.causal, unused, unused, scale=self.scale
+            *tensors, *self._bounds(q, k), 0.0, self.piece.causal, unused, unused, scale=self.scale, **self._window
         )
         return dq.view_as(q), dk.view_as(k), dv.view_as(v)
+
+    @property
+    def _window(self) -> dict[str, int]:
+        window = self.piece.window
+        return {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
 
     def _unbatched(self, *tensors: Tensor) -> list[Tensor]:
         return [x[0] if self.piece.segments else x for x in tensors]
@@ -169,12 +180,20 @@ def fastest_kernel(q: Tensor, k: Tensor, v: Tensor, piece: Piece) -> type[Kernel
     """The kernel that PyTorch ranks first for these inputs on this device, of those that can take them."""
     if not q.is_cuda:
         return CpuFlash
-    # Asked as for training, since the backward kernels take fewer head sizes than the forward ones.
-    q, k, v = (x.transpose(1, 2).detach().requires_grad_() for x in (q, k, v))
-    grouped = q.shape[1] != k.shape[1]
+    regular = not (piece.segments or piece.window or q.shape[1] % _CUDNN_TILE or k.shape[1] % _CUDNN_TILE)
     with torch.enable_grad():
-        regular = not (piece.segments or q.shape[2] % _CUDNN_TILE or k.shape[2] % _CUDNN_TILE)
-        if regular and internals.fused_sdp_choice(q, k, v, enable_gqa=grouped) == SDPBackend.CUDNN_ATTENTION.value:
-            return Cudnn
-        inputs = torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, False, grouped)
-        return Flash if torch.backends.cuda.can_use_flash_attention(inputs) else Cutlass
+        grouped = q.shape[2] != k.shape[2]
+        first = internals.fused_sdp_choice(*_as_in_training(q, k, v), enable_gqa=grouped) if regular else None
+    return Cudnn if first == SDPBackend.CUDNN_ATTENTION.value else Flash if has_flash(q, k, v) else Cutlass
+
+
+def has_flash(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    with torch.enable_grad():
+        inputs = torch.backends.cuda.SDPAParams(*_as_in_training(q, k, v), None, 0.0, False, q.shape[2] != k.shape[2])
+        return bool(torch.backends.cuda.can_use_flash_attention(inputs))
+
+
+def _as_in_training(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The backward kernels take fewer head sizes than the forward ones."""
+    q, k, v = (x.transpose(1, 2).detach().requires_grad_() for x in (q, k, v))
+    return q, k, v

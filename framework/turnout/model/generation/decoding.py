@@ -72,10 +72,11 @@ class CachedDecoder(Decoder):
 
     def next_logits(self, ids: Sequence[int], seen: int) -> Tensor:
         tokens, positions = self.network.indices(ids[seen:]), self.network.indices(range(seen, len(ids)))
-        return self._run(tokens, positions, OneQuery(seen) if len(ids) == seen + 1 else Mask(seen), len(ids))
+        mask = OneQuery(seen) if len(ids) == seen + 1 else Mask(seen)
+        return self._run(tokens, positions, mask, CacheView(self.store, positions[0], len(ids)))
 
-    def _run(self, tokens: Tensor, positions: Tensor, mask: Mask, visible: int) -> Tensor:
-        hidden = self.network.hidden(tokens, positions, mask, CacheView(self.store, positions[0], visible))
+    def _run(self, tokens: Tensor, positions: Tensor, mask: Mask, cache: CacheView) -> Tensor:
+        hidden = self.network.hidden(tokens, positions, mask, cache)
         return self.network.logits(hidden[-1:])[0]
 
 
@@ -88,14 +89,17 @@ class ReplayingDecoder(CachedDecoder):
     def __init__(self, network: Network, capacity: int, record: Recorder) -> None:
         super().__init__(network, capacity)
         self._record, self._token, self._position = record, network.indices([0]), network.indices([0])
+        self._place = network.indices([0])
+        """Where in the cache the token goes. That is its position, except while a step is being recorded."""
         self._replays: dict[int, Callable[[], Tensor]] = {}
 
     def next_logits(self, ids: Sequence[int], seen: int) -> Tensor:
         if len(ids) != seen + 1:
             return super().next_logits(ids, seen)
         visible = min(round_length(len(ids)), self.capacity)
+        self._place.fill_(seen)
         if visible not in self._replays:
-            # At the last position, which no token has yet: what the host sizes by it then serves all before it.
+            # At the last position: what the host sizes by it then serves all before it.
             self._position.fill_(visible - 1)
             self._replays[visible] = self._record(partial(self._step, visible))
         self._token.fill_(ids[-1])
@@ -105,7 +109,9 @@ class ReplayingDecoder(CachedDecoder):
     def _step(self, visible: int) -> Tensor:
         later = torch.arange(visible, device=self._position.device) > self._position
         bias = torch.where(later, -torch.inf, 0.0).to(self.network.head.dtype)[None, None]
-        return self._run(self._token, self._position, OneQuery(bias=bias), visible)
+        return self._run(
+            self._token, self._position, OneQuery(bias=bias), CacheView(self.store, self._place[0], visible)
+        )
 
 
 def round_length(tokens: int) -> int:

@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from turnout.api import IGNORE, rotary_angles
+from turnout.api import IGNORE
 from turnout_plugins.kernels import activation, adamw, attention, cross_entropy, linear, norm, rope
 from turnout_plugins.kernels.adamw import Tensors
 from turnout_plugins.kernels.attention import Attended
@@ -72,22 +72,25 @@ class Launches:
     # fmt: on
 
     def activate(self, hidden: Tensor, /, up: Tensor, gate: Maybe, bias: Maybe, kind: int) -> None:
-        if (gate is None) == (kind == activation.KINDS["swiglu"]):
-            raise ValueError("SwiGLU takes a gate, and no other activation does")
+        if (gate is None) == (kind in (activation.KINDS["swiglu"], activation.KINDS["geglu"])):
+            raise ValueError("SwiGLU and GeGLU take a gate, and no other activation does")
         _require_one_dtype(up, gate)
         _require_shape(up.shape, gate)
         _require_shape((up.shape[-1],), bias)
         self.library.call("activate", up, gate, bias, hidden, *_rows(up), kind, None, None, None, None)
 
-    def rope(self, out: Tensor, /, x: Tensor, positions: Tensor, theta: float, inverse: bool) -> None:
+    def rope(
+        self, out: Tensor, /, x: Tensor, positions: Tensor, frequencies: Tensor, magnitude: float, inverse: bool
+    ) -> None:
         batch, length, heads, *members, head_dim = x.shape
         indices = positions.numpy()
         if positions.shape != (batch, length) or positions.dtype != torch.int64 or indices.min(initial=0) < 0:
             raise ValueError("rope takes one int64 position for each token, and none below 0")
-        if head_dim % 2:
-            raise ValueError("rope takes heads of an even size")
-        table = _rotary_table(1 << int(indices.max(initial=0)).bit_length(), head_dim, theta)
-        self.library.call("rope", x, out, positions, table, batch * length, heads, *(members or [1]), head_dim, inverse)
+        if head_dim < 2 * (pairs := len(frequencies)):
+            raise ValueError(f"rope cannot rotate {pairs} pairs of features in heads of {head_dim}")
+        table = _rotary_table(1 << int(indices.max(initial=0)).bit_length(), tuple(frequencies.tolist()), magnitude)
+        sizes = batch * length, heads, *(members or [1]), head_dim, pairs
+        self.library.call("rope", x, out, positions, table, *sizes, inverse)
 
     def matmul(self, _: None, /, left: Tensor, right: Tensor, out: Tensor, add: bool) -> None:
         _require_one_dtype(left, right)
@@ -225,10 +228,10 @@ def _dropout(like: Tensor, keys: Maybe, positions: Maybe, site: Maybe, rate: flo
     return keys, positions, site, positions.shape[-1], float(rate)
 
 
-@lru_cache(maxsize=4)
-def _rotary_table(positions: int, head_dim: int, theta: float) -> Tensor:
-    angles = rotary_angles(torch.arange(positions), head_dim, theta)
-    return torch.cat([angles.cos(), angles.sin()], dim=-1)
+@lru_cache(maxsize=8)
+def _rotary_table(positions: int, frequencies: tuple[float, ...], magnitude: float) -> Tensor:
+    angles = torch.arange(positions)[:, None] * torch.tensor(frequencies, dtype=torch.float32)
+    return magnitude * torch.cat([angles.cos(), angles.sin()], dim=-1)
 
 
 def _matrix(x: Tensor) -> tuple[int, int, int]:

@@ -4,13 +4,12 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
 from typing import Protocol, cast
 
 import torch
 from torch import Tensor
 
-from turnout.api import IGNORE, internals, rotary_angles
+from turnout.api import IGNORE, internals
 from turnout_plugins.kernels import activation, adamw, cross_entropy, norm, rope
 from turnout_plugins.kernels.adamw import Tensors
 from turnout_plugins.kernels.cuda.program import Argument, Program, address, kinds_of
@@ -111,17 +110,27 @@ class Launches:
         grid, _ = _strips(self.machine(up.device), width // vector, _ceil(rows, at_once), summing=False)
         grid.run("activation.cu", "activate", (width, vector, at_once, kind), up, gate, bias, rows, hidden)
 
-    def rope(self, out: Tensor, /, x: Tensor, positions: Tensor, theta: float, inverse: bool) -> None:
+    def rope(
+        self, out: Tensor, /, x: Tensor, positions: Tensor, frequencies: Tensor, magnitude: float, inverse: bool
+    ) -> None:
         packed = x if x.ndim == 5 else x[:, :, :, None]
-        self._move_heads(packed, [x, None, None], [out, None, None], positions, theta, inverse)
+        self._move_heads(packed, [x, None, None], [out, None, None], positions, frequencies, magnitude, inverse)
 
-    def split_heads(self, heads: Heads, /, qkv: Tensor, positions: Maybe, theta: float) -> None:
-        self._move_heads(qkv, [qkv, None, None], heads, positions, theta, False)
+    def split_heads(self, heads: Heads, /, qkv: Tensor, positions: Maybe, frequencies: Maybe, magnitude: float) -> None:
+        self._move_heads(qkv, [qkv, None, None], heads, positions, frequencies, magnitude, False)
 
     def join_heads(
-        self, qkv: Tensor, /, query: Tensor, key: Tensor, value: Tensor, positions: Maybe, theta: float
+        self,
+        qkv: Tensor,
+        /,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        positions: Maybe,
+        frequencies: Maybe,
+        magnitude: float,
     ) -> None:
-        self._move_heads(qkv, [query, key, value], [qkv, None, None], positions, theta, True)
+        self._move_heads(qkv, [query, key, value], [qkv, None, None], positions, frequencies, magnitude, True)
 
     def _move_heads(
         self,
@@ -129,18 +138,21 @@ class Launches:
         sources: Sequence[Maybe],
         targets: Sequence[Maybe],
         positions: Maybe,
-        theta: float,
+        frequencies: Maybe,
+        magnitude: float,
         inverse: bool,
     ) -> None:
         batch, length, kv_heads, slots, head_dim = qkv.shape
         if positions is not None and (positions.shape != (batch, length) or head_dim % 2):
             raise ValueError("rope takes one position for each token, and heads of an even size")
         part, count, tokens = head_dim if positions is None else head_dim // 2, kv_heads * slots, batch * length
-        vector, at_once = _vector(part, *sources), 4 if positions is None else 2
-        frequencies = None if positions is None else _frequencies(head_dim, theta, qkv.device)
-        inputs = *sources, positions, frequencies, -1.0 if inverse else 1.0, tokens
+        pairs = part if frequencies is None else len(frequencies)
+        if pairs > part:
+            raise ValueError(f"rope cannot rotate {pairs} pairs of features in heads of {head_dim}")
+        vector, at_once = _vector(math.gcd(part, pairs), *sources), 4 if positions is None else 2
+        inputs = *sources, positions, frequencies, magnitude, -1.0 if inverse else 1.0, tokens
         grid, _ = _strips(self.machine(qkv.device), count * part // vector, _ceil(tokens, at_once), False, resident=6)
-        grid.run("heads.cu", "move_heads", (head_dim, vector, at_once, count, slots), *inputs, *targets)
+        grid.run("heads.cu", "move_heads", (head_dim, vector, at_once, count, slots, pairs), *inputs, *targets)
 
     def logsumexp(self, lse: Tensor, /, logits: Tensor, size: int, cap: float) -> None:
         self.cross_entropy(lse, logits, size, cap, None, 0, None, None)
@@ -232,13 +244,3 @@ def _threads(width: int, each: int, most: int) -> int:
 
 def _dropout(keys: Maybe, positions: Maybe, site: Maybe, rate: float) -> tuple[Argument, ...]:
     return keys, positions, site, 1 if positions is None else positions.shape[1], int(rate * 2**32), 1 / (1 - rate)
-
-
-@cache
-def _frequencies(head_dim: int, theta: float, device: torch.device) -> Tensor:
-    """The reference's own angles at position 1: a last-place difference here would grow with the position."""
-    frequencies = rotary_angles(torch.ones((), device=device), head_dim, theta)
-    # They are kept for all streams.
-    if frequencies.is_cuda:
-        torch.cuda.current_stream(device).synchronize()
-    return frequencies
