@@ -62,7 +62,8 @@ def evaluate(model: str | Path, *overrides: str, nproc: int = 1) -> Evaluation:
 def _evaluate_here(reference: str, overrides: Sequence[str]) -> Evaluation:
     """Evaluate, as one rank of the world that the environment describes."""
     world = world_from_environment()
-    opened = open_model(reference, overrides, _APPLICABLE, world)
+    with joined(world):  # The ranks agree on one checkpoint, and share the work of verifying it.
+        opened = open_model(reference, overrides, _APPLICABLE, world)
     plan = _plan(opened, _open_data(opened, overrides), world)
     tokens = plan.data.validation_tokens
     with joined(world, plan.device):

@@ -42,7 +42,7 @@ def open_model(reference: str, overrides: Sequence[str], applicable: Collection[
     """A run or a Hugging Face model. `applicable` are the keys and sections, beyond the usual, that may be set."""
     state = None
     if is_run(Path(reference)):
-        saved = open_run(Path(reference))
+        saved = open_run(Path(reference), world if world.size > 1 else None)
         model, state = Pretrained.of(saved), saved.state
     else:
         model = open_pretrained(reference)

@@ -5,13 +5,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from pydantic import ValidationError
-
 from turnout.base.arithmetic import divisors
 from turnout.base.errors import UserError
 from turnout.base.hardware import World
 from turnout.base.units import size
-from turnout.checkpoints.format import STATE, State, list_checkpoints
+from turnout.checkpoints.format import State, list_checkpoints
 from turnout.commands.check.memory import estimate_memory
 from turnout.commands.check.preflight import Memory, Preflight, Target
 from turnout.commands.check.share import Share
@@ -107,10 +105,10 @@ def _about_saved_run(plan: Plan) -> Iterator[str]:
     if not (plan.data.train and (saved := list_checkpoints(RunFolder(run_dir).checkpoints))):
         return
     try:
-        state = State.model_validate_json((saved[-1] / STATE).read_bytes())
+        state = State.read(saved[-1])
         check_same_run(plan, state)
         plan.partitioner(state.partitioner)
-    except (OSError, ValidationError):
+    except (OSError, ValueError):
         yield f"Warning: {saved[-1]} is damaged."
     except UserError as error:
         yield f"Warning: train would not resume. {error}"
