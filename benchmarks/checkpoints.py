@@ -42,7 +42,7 @@ def measure(folder, model):
     run = RunFolder((summary := turnout.train(recipe, quiet=True)).run_dir)
     (saved, _), verify = timed(newest_of_run, run.path)
     job, load = timed(assemble, make_plan(load_recipe(recipe), World(), find_device("cpu")), saved)
-    shards = [*job.model.weights, *job.optimizer.state_boxes()]
+    shards = [*job.model.weights, *job.optimizer.state_shards()]
     state = saved.state.model_copy(update={"step": 2})
     with Saver(run, 0, None, {}) as saver:
         _, copy = timed(saver.save, 2, lambda: Snapshot.take(state, shards, copy=True))

@@ -9,7 +9,7 @@ from turnout_speedrun.block import Speedrun
 from tests.commands.blocks import OneHead
 from tests.mesh.blocks import IrregularBuilder
 from tests.support.models import LLAMA, local_model, random_batch, small_shape
-from turnout import train
+from turnout import UserError, compare, train
 from turnout.api import Precision
 from turnout.model.cost import ModelCost
 from turnout_plugins.blocks.optimized import Optimized
@@ -52,3 +52,15 @@ def test_the_header_names_the_keys_that_a_block_never_reads(recipe, capsys):
     keys = "model.mlp=swiglu", "model.positions=rope", "model.norm=rmsnorm", "model.d_mlp=auto"
     train(recipe, "plugins=tests.commands.blocks", "block=one_head", "train.steps=1", *keys)
     assert "sets model.mlp, model.n_heads, model.positions, which the block one_head never" in capsys.readouterr().out
+
+
+def test_compare_refuses_to_vary_a_key_that_the_block_never_reads(recipe):
+    with pytest.raises(UserError, match=r"--vary model.mlp: the block one_head never reads it"):
+        compare(
+            recipe,
+            "plugins=tests.commands.blocks",
+            "block=one_head",
+            vary="model.mlp=gelu,swiglu",
+            out=recipe.parent / "out",
+        )
+    assert not (recipe.parent / "out").exists()

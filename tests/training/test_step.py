@@ -89,7 +89,7 @@ def test_fp16_gradients_are_right_on_a_step_where_the_scale_grows(recipe):
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 def test_an_overflow_leaves_weights_and_moments_as_they_were(recipe, optimizer):
     job = job_for(recipe, f"optimizer={optimizer}", "precision.dtype=fp16", "mixin.initial_scale=4294967296")
-    boxes = [*job.model.weights, *job.optimizer.state_boxes()]
+    boxes = [*job.model.weights, *job.optimizer.state_shards()]
     before = [box.values.clone() for box in boxes]
     metrics = train_step(job, 1, random_batch(job.plan.shape)).outcome().metrics
     assert (metrics["skipped"], metrics["grad_norm"], metrics["loss_scale"]) == (True, None, 2**32)

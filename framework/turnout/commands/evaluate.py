@@ -11,7 +11,7 @@ from pathlib import Path
 from turnout.base.hardware import World
 from turnout.base.progress import progress
 from turnout.checkpoints.format import State
-from turnout.commands.opening import Opened, check_fits, given_keys, naming_plugins, open_model, unloaded_plugins
+from turnout.commands.opening import Opened, given_keys, naming_plugins, open_model, unloaded_plugins
 from turnout.data.corpus import Data, open_validation
 from turnout.data.held_out import check_tail, check_unchanged, check_unseen
 from turnout.data.text_size import validation_bytes
@@ -20,7 +20,7 @@ from turnout.launch.rendezvous import joined, world_from_environment
 from turnout.training.assembly import lay_out
 from turnout.training.plan import Plan, choose_precision
 from turnout.training.resume import with_saved_masks
-from turnout.training.sizing import fitting_samples, sample_bytes
+from turnout.training.sizing import check_fits, fitting_samples
 from turnout.training.validation import validation_loss
 
 _APPLICABLE = (
@@ -29,7 +29,7 @@ _APPLICABLE = (
     *("mesh", "loss", "train.micro_batch", "train.compile"),
 )
 _BATCH_TOKENS = {"cpu": 2**11, "cuda": 2**16}
-"""Enough to keep a device's matrix products at full speed."""
+"""Enough to keep a device's matmuls at full speed."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,8 @@ def _evaluate_here(reference: str, overrides: Sequence[str]) -> Evaluation:
     plan = _plan(opened, _open_data(opened, overrides), world)
     tokens = plan.data.validation_tokens
     with joined(world, plan.device):
-        model, _, parameters = lay_out(plan)
+        gpt, model, _, parameters = lay_out(plan)
+        gpt.step.fill_(opened.state.step if opened.state else 0)
         opened.model.check_parameters(parameters)
         opened.model.load(model.weights)
         with progress("Evaluating", tokens, "tokens") if world.rank == 0 else nullcontext() as report:
@@ -114,20 +115,13 @@ def _plan(opened: Opened, data: Data, world: World) -> Plan:
     recipe, device, shape = opened.recipe, opened.device, opened.shape
     layout = recipe.mesh.options.layout(world, shape, recipe.block.options.split(shape))
     plan = Plan(recipe, world, device, *choose_precision(recipe, device), shape, layout, data, opened.model)
-    check_fits(device, *_held(plan), "Divide it among more ranks with --nproc.")
+    check_fits(device, "The model's weights", plan.footprint.weights(), "Divide it among more ranks with --nproc.")
     return plan
-
-
-def _held(plan: Plan) -> tuple[int, int]:
-    """How many weights a rank stores, and the bytes of each: fp32, and a working copy if that is narrower."""
-    layout, working = plan.layout, plan.precision.parameter.itemsize
-    shards = layout.parameter_shards * layout.feature_shards * layout.stages
-    return plan.shape.matrix_weights // shards, 4 + (working if working < 4 else 0)
 
 
 def _micro_batch(plan: Plan) -> int:
     if (given := plan.recipe.settings.train.micro_batch) != "auto":
         return given
-    sample = sample_bytes(plan.shape, plan.layout, plan.precision, recompute=True, logits=plan.loss.holds_logits)
+    sample = plan.footprint.sample(recompute=True, logits=False)
     enough = max(1, _BATCH_TOKENS[plan.device.type] // plan.shape.seq_len)
-    return min(enough, fitting_samples(plan.device, math.prod(_held(plan)), sample))
+    return min(enough, fitting_samples(plan.device, plan.footprint.weights(), sample))

@@ -3,23 +3,24 @@
 import torch
 from torch import Tensor
 
-from turnout.commands.opening import Opened, check_fits
+from turnout.commands.opening import Opened
 from turnout.contracts.block import STANDARD_LAYOUT
 from turnout.contracts.weight import Weight
 from turnout.model.generation.decoding import Network
 from turnout.model.generation.kv_cache import DecodingAttention
 from turnout.model.initial import give_memory, model_on_meta
 from turnout.registry.kernels import resolve
+from turnout.training.sizing import check_fits
 
 
 def load_network(opened: Opened) -> Network:
     recipe, device = opened.recipe, opened.device.torch
     precision = recipe.precision.options.build(opened.device)
-    remedy = "Use a larger device, or precision.dtype=bf16."
-    check_fits(opened.device, opened.shape.matrix_weights, precision.parameter.itemsize, remedy)
     block = resolve("block", recipe.block.options, opened.device, precision, recipe.registry)
     attention = DecodingAttention(block.attention_backend())
     gpt = model_on_meta(opened.shape, precision, block, attention, recipe.loss.options, device, recipe.settings.seed)
+    need = precision.parameter.itemsize * sum(meta.numel() for meta in gpt.parameters())
+    check_fits(opened.device, "The model's weights", need, "Use a larger device, or precision.dtype=bf16.")
 
     def allocate(name: str, meta: Tensor) -> Tensor:
         # A standard block would cast its matrices again for each token.

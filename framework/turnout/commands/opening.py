@@ -66,15 +66,6 @@ def open_model(reference: str, overrides: Sequence[str], applicable: Collection[
     return Opened(model, state, recipe, device, ModelShape(**model_sizes(recipe, model.shape)))
 
 
-def check_fits(device: Device, weights: int, each: int, remedy: str) -> None:
-    """Refuse so many weights, of `each` bytes, before the machine starts to swap."""
-    if weights * each > device.memory:
-        raise UserError(
-            f"The model's weights need {weights * each / 2**30:,.0f} GiB, and {device.name} has "
-            f"{device.memory / 2**30:,.0f} GiB. {remedy}"
-        )
-
-
 def unloaded_plugins(state: State | None, overrides: Sequence[str]) -> str | None:
     """What to tell the user if the run had unpackaged plugins, and this command names none."""
     if state is None or not (plugins := state.recipe["plugins"]) or "plugins" in given_keys(overrides):

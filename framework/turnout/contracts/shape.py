@@ -124,17 +124,13 @@ class ModelShape:
         return self.n_heads // self.n_kv_heads
 
     @property
-    def layer_weights(self) -> int:
-        """The elements of one standard block's matrices."""
-        attention = 2 * (self.n_heads + self.n_kv_heads) * self.head_dim
-        return self.d_model * (attention + (3 if self.mlp in GATED else 2) * self.d_mlp)
-
-    @property
     def matrix_weights(self) -> int:
-        """The elements of all matrices: nearly every parameter of a model of standard blocks."""
+        """About the parameters of a model of standard blocks, for a mesh to choose its defaults by."""
+        attention = 2 * (self.n_heads + self.n_kv_heads) * self.head_dim
+        layer = attention + (3 if self.mlp in GATED else 2) * self.d_mlp
         rows = (1 if self.tie_embeddings else 2) * self.vocab_size
         rows += self.max_positions if self.positions == "learned" else 0
-        return self.n_layers * self.layer_weights + rows * self.d_model
+        return (self.n_layers * layer + rows) * self.d_model
 
 
 def _period[Item](pattern: Sequence[Item]) -> tuple[Item, ...]:

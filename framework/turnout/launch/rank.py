@@ -95,7 +95,7 @@ def _summary(
 
 def _speed(plan: Plan, journal: Journal, setup: float) -> Speed:
     rate = plan.step_tokens / statistics.median(journal.step_seconds)
-    flops, peak = rate * plan.shape.flops_per_token / plan.world.size, plan.device.peak_flops
+    flops, peak = rate * plan.cost.flops_per_token / plan.world.size, plan.device.peak_flops
     memory = max(from_all_ranks(peak_memory(plan.device)))
     return Speed(setup, rate, flops, flops / peak if peak else None, memory, journal.skipped)
 

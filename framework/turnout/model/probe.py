@@ -94,7 +94,9 @@ def _per_token(block: nn.Module, shape: ModelShape, precision: Precision, counte
         for name, buffer in list(module.named_buffers(recurse=False)):
             dtype = precision.buffer if buffer.is_floating_point() else None
             setattr(
-                module, name, (torch.zeros_like(buffer, device="cpu") if buffer.is_meta else buffer).to(dtype=dtype)
+                module,
+                name,
+                (torch.zeros(buffer.shape, dtype=buffer.dtype) if buffer.is_meta else buffer).to(dtype=dtype),
             )
     use_kernels(block, _CountedProjections(count=counter.add))
     length = min(_LENGTH, shape.seq_len)

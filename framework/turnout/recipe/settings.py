@@ -2,10 +2,10 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, PositiveFloat
+from pydantic import Field, PositiveFloat, field_validator
 
 from turnout.contracts.options import Auto, Options, PathOrName, RecipePath
-from turnout.contracts.shape import MlpKind, NormKind, PositionKind
+from turnout.contracts.shape import MlpKind, NormKind, PositionKind, QkNormKind, RopeScaling
 from turnout.recipe.data_settings import DataSettings
 
 # The limits lie well above any real model, and refuse a slip of the finger before it costs memory.
@@ -22,11 +22,13 @@ class ModelSettings(Options):
     n_layers: Count = 4
     """Blocks."""
     n_heads: Count = 4
-    """Query heads. They must divide `d_model`."""
+    """Query heads. They must divide `d_model`, unless `head_dim` is set."""
     n_kv_heads: Count | Auto = "auto"
     """Key and value heads: `n_heads`, or a divisor of it for grouped-query attention."""
     d_model: Width = 128
     """The width of the residual stream."""
+    head_dim: Width | Auto = "auto"
+    """The size of each head: `d_model / n_heads`."""
     d_mlp: Width | Auto = "auto"
     """The MLP's hidden width: `4 * d_model`."""
     seq_len: Length = 64
@@ -42,11 +44,23 @@ class ModelSettings(Options):
     norm_eps: PositiveFloat = 1e-5
     """Added to the norm's variance."""
     mlp: MlpKind = "gelu"
-    """The MLP's activation."""
+    """The MLP's activation. `swiglu` and `geglu` are gated."""
     positions: PositionKind = "learned"
     """A learned embedding, or rotary angles."""
     rope_theta: PositiveFloat = 10_000.0
     """The base of the rotary angles."""
+    rope_scaling: RopeScaling | None = None
+    """Lowers the rotary frequencies for a longer context: a `type`, a `factor`, and that type's options."""
+    rope_fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The share of each head's features that is rotated."""
+    rope_layers: Annotated[tuple[bool, ...], Field(min_length=1)] = (True,)
+    """Which layers have rotary positions, as a list that repeats."""
+    window: Length | Annotated[tuple[Length | None, ...], Field(min_length=1)] | None = None
+    """The most tokens that a query sees, itself included: one size, or a list that repeats, with null for all."""
+    qk_norm: QkNormKind = "none"
+    """A norm on queries and keys before any rotation: of each `head`, or `full`, over all heads. `true` is `head`."""
+    qkv_bias: bool | Auto = "auto"
+    """Whether the projection to queries, keys and values has a bias. `auto` follows `bias`."""
     bias: bool = True
     """Whether projections and LayerNorms have a bias."""
     tie_embeddings: bool = True
@@ -55,6 +69,11 @@ class ModelSettings(Options):
     """The standard deviation of initial weights. Each branch's last projection divides it by `sqrt(2 * n_layers)`."""
     init_from: PathOrName | None = None
     """A run folder, or a Hugging Face model's name or folder. It gives the weights, shape and tokenizer."""
+
+    @field_validator("qk_norm", mode="before")
+    @classmethod
+    def _as_switch(cls, value: object) -> object:
+        return ("head" if value else "none") if isinstance(value, bool) else value
 
 
 class TrainSettings(Options):

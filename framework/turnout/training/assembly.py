@@ -7,8 +7,6 @@ from functools import partial
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from turnout.base.errors import UserError
-from turnout.base.units import size
 from turnout.checkpoints.format import Checkpoint
 from turnout.contracts.batch import Context
 from turnout.contracts.block import Output
@@ -20,7 +18,7 @@ from turnout.model.layers import Normal
 from turnout.training.optimizer import MixedOptimizer
 from turnout.training.plan import Plan
 from turnout.training.reported import ReportedTerms
-from turnout.training.sizing import sample_bytes, state_bytes
+from turnout.training.sizing import check_fits
 
 _BYTES_PER_TOKEN = 4 * 3 * 8
 """Ids, labels and positions in int64, for this step and those that are read ahead."""
@@ -41,12 +39,8 @@ class Job:
     """The elements of each parameter of the whole model."""
 
 
-def lay_out(plan: Plan) -> tuple[ShardedModel, dict[str, Normal], dict[str, int]]:
-    return _lay_out(plan)[1:]
-
-
-def _lay_out(plan: Plan) -> tuple[GPT, ShardedModel, dict[str, Normal], dict[str, int]]:
-    """The model on its mesh with its weights unfilled, and each parameter's initial distribution and size."""
+def lay_out(plan: Plan) -> tuple[GPT, ShardedModel, dict[str, Normal], dict[str, int]]:
+    """The model, the same on its mesh with its weights unfilled, and each parameter's initial distribution and size."""
     settings = plan.recipe.settings
     mesh = plan.recipe.mesh.options.build(plan.layout, plan.device, plan.precision)
     attention = mesh.wrap_attention(plan.block.attention_backend())
@@ -67,7 +61,7 @@ def assemble(plan: Plan, saved: Checkpoint | None = None) -> Job:
     settings = plan.recipe.settings
     partitioner = plan.partitioner(saved.state.partitioner if saved else {})
     _check_memory(plan)
-    gpt, model, initial, parameters = _lay_out(plan)
+    gpt, model, initial, parameters = lay_out(plan)
     if source := saved or plan.origin:
         source.check_parameters(parameters)
         source.load(model.weights)
@@ -80,7 +74,7 @@ def assemble(plan: Plan, saved: Checkpoint | None = None) -> Job:
     optimizer = MixedOptimizer(update, plan.mixin.options.build(plan.precision), trainable, settings.train.clip)
     if saved is not None:
         gpt.step.fill_(saved.state.step)
-        saved.load(optimizer.state_boxes())
+        saved.load(optimizer.state_shards())
         optimizer.mixin.load_state_dict(saved.state.mixins.get(plan.mixin.name, optimizer.mixin.state_dict()))
     return Job(plan, gpt, model, ReportedTerms(gpt.terms), optimizer, partitioner, parameters)
 
@@ -92,16 +86,14 @@ def recomputed(forward: Callable[[Tensor, Context], Tensor | Output], x: Tensor,
 
 
 def _check_memory(plan: Plan) -> None:
-    """Refuse a run that is far from fitting, before the machine starts to swap. The counts have room to spare."""
-    shape, sizes = plan.shape, (plan.shape, plan.layout, plan.precision)
+    """Refuse a run that is far from fitting."""
+    length, footprint = plan.shape.seq_len, plan.footprint
     needs = {
-        f"model: {shape.matrix_weights:,} parameters": state_bytes(*sizes),
-        f"model.seq_len: samples of {shape.seq_len:,} tokens": sample_bytes(*sizes, recompute=True, logits=False),
-        f"train.global_batch: {plan.rank_batch:,} samples a rank": plan.rank_batch * shape.seq_len * _BYTES_PER_TOKEN,
+        f"model: {plan.cost.parameters:,} parameters": footprint.state(),
+        f"model.seq_len: samples of {length:,} tokens": footprint.sample(recompute=True, logits=False),
+        f"train.global_batch: {plan.rank_batch:,} samples a rank": plan.rank_batch * length * _BYTES_PER_TOKEN,
     }
     for subject, need in needs.items():
-        if need > 1.5 * plan.device.memory:
-            raise UserError(
-                f"{subject} need about {size(need)} on each rank, and this one has {size(plan.device.memory)}. "
-                "Use more ranks or a smaller size; `turnout check` sizes a run."
-            )
+        check_fits(
+            plan.device, subject, need, "Use more ranks or a smaller size; `turnout check` sizes a run.", slack=1.5
+        )

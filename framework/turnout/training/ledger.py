@@ -191,7 +191,7 @@ class Ledger:
             metrics=line,
             health=asdict(self.health),
         )
-        snapshot = Snapshot.take(state, [*job.model.weights, *job.optimizer.state_boxes()], copy=copy)
+        snapshot = Snapshot.take(state, [*job.model.weights, *job.optimizer.state_shards()], copy=copy)
         if self.position.step != state.step:
             raise RunError("the next step changed the weights while they were being copied")
         return snapshot

@@ -14,7 +14,7 @@ from turnout.training.validation import validation_loss
 
 def run_steps(job: Job, steps: range, ledger: Ledger, stop: Callable[[], bool]) -> None:
     """Train until `steps` end or some rank is asked to `stop`."""
-    job, plan, settings = ledger.position.following(job), job.plan, job.plan.recipe.settings
+    plan, settings = job.plan, job.plan.recipe.settings
     # A GPU's results are read one step late, so that it always has work queued.
     lag = 1 if plan.device.type == "cuda" else 0
     if ledger.latest:  # The last launch saved this step, and ended before it had completed its line.
@@ -34,7 +34,7 @@ def run_steps(job: Job, steps: range, ledger: Ledger, stop: Callable[[], bool]) 
     ) as batches:
         ledger.restart_clock()
         for step, batch in zip(steps, batches, strict=True):
-            ledger.add(step, train_step(job, step, batch, stop()))
+            ledger.add(step, train_step(job, step, batch, stop(), ledger.position.begin_update))
             ledger.read(step - lag)
             last = ledger.stopping or step == steps[-1]
             saving, evaluating = last or _due(step, settings.checkpoint.every), evaluates(plan, step)

@@ -45,7 +45,7 @@ class MixedOptimizer:
         self.mixin.pre_zero_grad()
         return norm, skip
 
-    def state_boxes(self) -> list[Weight]:
+    def state_shards(self) -> list[Weight]:
         """The optimizer's state as shards named `<weight>:<key>`, which checkpoints treat like weights."""
         shards = []
         for weight in self.weights:

@@ -24,7 +24,7 @@ from turnout.model.cost import ModelCost
 from turnout.recipe.recipe import RECORD, Choice, Recipe
 from turnout.registry.kernels import resolve
 from turnout.training.inputs import open_inputs
-from turnout.training.sizing import fitting_samples, pipeline_bytes, sample_bytes, state_bytes
+from turnout.training.sizing import Footprint, fitting_samples
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,10 @@ class Plan:
         return ModelCost.of(self.block, self.shape, self.precision)
 
     @property
+    def footprint(self) -> Footprint:
+        return Footprint(self.cost, self.layout, self.precision)
+
+    @property
     def unread_keys(self) -> list[str]:
         """The `model` keys that the recipe sets and that the block never reads."""
         model = self.recipe.settings.model
@@ -72,10 +76,9 @@ class Plan:
         train = self.recipe.settings.train
         most = train.micro_batch
         if most == "auto":
-            sizes = (self.shape, self.layout, self.precision)
-            logits = self.recipe.loss.options.holds_logits
-            sample = sample_bytes(*sizes, recompute=train.activation_checkpointing, logits=logits)
-            most = fitting_samples(self.device, state_bytes(*sizes) + pipeline_bytes(*sizes, self.rank_batch), sample)
+            logits, footprint = self.recipe.loss.options.holds_logits, self.footprint
+            sample = footprint.sample(recompute=train.activation_checkpointing, logits=logits)
+            most = fitting_samples(self.device, footprint.state() + footprint.pipeline(self.rank_batch), sample)
             if self.layout.stages > 1:
                 # A pipeline is idle for much of a step unless it has several micro-batches for each stage.
                 most = min(most, max(1, self.rank_batch // (4 * self.layout.stages)))

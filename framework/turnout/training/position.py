@@ -5,14 +5,8 @@ it whole, and that can still be saved.
 """
 
 from collections import deque
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any, cast
 
 import torch
-
-from turnout.training.assembly import Job
-from turnout.training.optimizer import MixedOptimizer
 
 _MARKS = 8
 """More than a GPU can have queued: two for each step."""
@@ -23,9 +17,8 @@ class Position:
         self._device = device
         self._marks: deque[tuple[int | None, torch.cuda.Event | None]] = deque([(step, None)], _MARKS)
 
-    def following(self, job: Job) -> Job:
-        """The job, with an optimizer that says when an update begins."""
-        return replace(job, optimizer=cast(MixedOptimizer, _Announced(job.optimizer, lambda: self.mark(None))))
+    def begin_update(self) -> None:
+        self.mark(None)
 
     def mark(self, step: int | None) -> None:
         """Once the device has done the work that is queued now, the weights are those of `step`."""
@@ -46,15 +39,3 @@ class Position:
     def step(self) -> int | None:
         """None during an update, and for good after one that failed."""
         return next((step for step, event in reversed(self._marks.copy()) if event is None or event.query()), None)
-
-
-class _Announced:
-    def __init__(self, optimizer: MixedOptimizer, announce: Callable[[], None]) -> None:
-        self._optimizer, self._announce = optimizer, announce
-
-    def step(self, *arguments: Any, **options: Any) -> Any:
-        self._announce()
-        return self._optimizer.step(*arguments, **options)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._optimizer, name)

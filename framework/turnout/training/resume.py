@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import asdict
 from typing import Any
 
 from turnout.base.errors import UserError
 from turnout.checkpoints.format import Checkpoint, State
 from turnout.checkpoints.pretrained import Pretrained
+from turnout.contracts.shape import ModelShape
 from turnout.data.held_out import check_unchanged, with_data_settings
 from turnout.recipe.recipe import RECORD, Recipe
 from turnout.training.plan import Plan
@@ -27,7 +27,7 @@ def identity(plan: Plan) -> dict[str, Any]:
     settings, tokenizer = plan.recipe.settings, plan.data.tokenizer
     return {
         "seed": settings.seed,
-        **{f"model.{key}": value for key, value in asdict(plan.shape).items()},
+        **_shape_keys(plan.shape),
         "model.init_from": plan.origin.fingerprint if plan.origin else None,
         "data.train": plan.data.fingerprint,
         "data.tokenizer": tokenizer.fingerprint if tokenizer else None,
@@ -36,6 +36,10 @@ def identity(plan: Plan) -> dict[str, Any]:
         "train.global_batch": settings.train.global_batch,
         "optimizer": plan.recipe.optimizer.name,
     }
+
+
+def _shape_keys(shape: ModelShape) -> dict[str, Any]:
+    return {f"model.{key}": value for key, value in shape.to_dict().items()}
 
 
 def continuing(recipe: Recipe, saved: Checkpoint | None) -> Recipe:
@@ -65,7 +69,8 @@ def own_origin(recipe: Recipe, saved: Checkpoint | None) -> Pretrained | None:
 
 
 def check_same_run(plan: Plan, state: State) -> None:
-    if different := _differences(state.identity, identity(plan)):
+    # The saved shape has the defaults of any fields that were added since.
+    if different := _differences(state.identity | _shape_keys(state.shape), identity(plan)):
         for key in {"data.train", "data.tokenizer", "model.init_from"} & different.keys():
             different[key] = "its content differs" + (", or the part held out" if key == "data.train" else "")
         lines = [f"  {key}: {change}" for key, change in different.items()]

@@ -1,54 +1,95 @@
-"""How many samples fit in one forward pass, counted from the model's shape with room to spare.
+"""The memory that a model needs on one rank, counted from its blocks with room to spare.
 
-Every launch makes this count, so it traces nothing. `turnout check` takes the micro-batch from here too, and then
+Every launch makes this count, so it takes milliseconds. `turnout check` takes the micro-batch from here too, and then
 traces what that really needs.
 """
 
 import math
+from dataclasses import dataclass
 
+from turnout.base.errors import UserError
 from turnout.base.hardware import Device
+from turnout.base.units import size
 from turnout.contracts.mesh import Layout
 from turnout.contracts.precision import Precision
-from turnout.contracts.shape import ModelShape
+from turnout.model.cost import ModelCost
 
 _USABLE = {"cpu": 0.5, "cuda": 0.85}
 """The share of a device's memory to plan for. A CPU has other programs to run, and a checkpoint's copy to hold."""
 _LOSS_WORKSPACE = 4 * 2**30
 """What a loss that takes its logits in chunks may need for one. A small device gives it a quarter."""
-_BYTES_PER_WEIGHT = 4 + 4 + 8
-"""The fp32 weight, its gradient, and two moments."""
+_FP32 = 4
+_BYTES_TO_LEARN = 3 * _FP32
+"""A weight's gradient and two moments."""
+_BYTES_PER_LOGIT = 14
+_SPARE = 1.25
+"""For the gaps that an allocator leaves between activations."""
 
 
-def state_bytes(shape: ModelShape, layout: Layout, precision: Precision) -> int:
-    """One rank's weights, gradients and optimizer state, with the working copies that a pass makes of them."""
-    tables = shape.matrix_weights - shape.n_layers * shape.layer_weights
-    weights = tables + math.ceil(shape.n_layers / layout.stages) * shape.layer_weights
-    in_use = tables + 2 * shape.layer_weights
-    stored = weights * _BYTES_PER_WEIGHT // layout.parameter_shards
-    gathered = (weights if layout.keeps_gathered else in_use) * (precision.parameter.itemsize + 4)
-    return (stored + gathered + in_use * (4 + precision.reduction.itemsize)) // layout.feature_shards
+@dataclass(frozen=True)
+class Footprint:
+    """Each method gives bytes."""
 
+    cost: ModelCost
+    layout: Layout
+    precision: Precision
 
-def pipeline_bytes(shape: ModelShape, layout: Layout, precision: Precision, samples: int) -> int:
-    """A pipeline's schedule has a buffer for all that a rank receives in a step, whatever the micro-batch."""
-    stream = samples * shape.seq_len * shape.d_model * precision.residual.itemsize
-    edges = 2 * layout.stages_per_rank if layout.stages > 1 else 0
-    return edges * stream // (layout.sequence_shards * layout.feature_shards)
+    def weights(self) -> int:
+        """The stored weights, with the working copies that a pass makes of them."""
+        narrow, layout = self.precision.parameter.itemsize, self.layout
+        copies = 0 if (narrow, layout.parameter_shards) == (_FP32, 1) else narrow * self._gathered
+        return (_FP32 * self._held(trainable=False) // layout.parameter_shards + copies) // layout.feature_shards
 
+    def state(self) -> int:
+        """Those, the gradients and the optimizer's state."""
+        stored = _BYTES_TO_LEARN * self._held(trainable=True) // self.layout.parameter_shards
+        whole = _FP32 * min(self._gathered, self._held(trainable=True))
+        passing = (_FP32 + self.precision.reduction.itemsize) * self._in_use
+        return self.weights() + (stored + whole + passing) // self.layout.feature_shards
 
-def sample_bytes(shape: ModelShape, layout: Layout, precision: Precision, *, recompute: bool, logits: bool) -> int:
-    """The activations that one sample costs one rank, in a block that fuses nothing."""
-    narrow = precision.compute.itemsize
-    layer = (4 * 4 + 10 * narrow) * shape.d_model + (4 + (3 if shape.mlp == "swiglu" else 1) * narrow) * shape.d_mlp
-    kept = precision.residual.itemsize * shape.d_model if recompute else layer
-    others_keys = 6 * narrow * shape.n_kv_heads * shape.head_dim * (layout.sequence_shards - 1)
-    # A pipeline's first stage has a micro-batch in flight for each stage, and up to twice that when interleaved.
-    layers = shape.n_layers * min(2, layout.stages_per_rank)
-    token = layers * kept + 2 * layer + others_keys + (14 * shape.vocab_size if logits else 0)
-    return token * shape.seq_len // (layout.sequence_shards * layout.feature_shards)
+    def pipeline(self, samples: int) -> int:
+        """A pipeline's schedule has a buffer for all that a rank receives in a step, whatever the micro-batch."""
+        edges = 2 * self.layout.stages_per_rank if self.layout.stages > 1 else 0
+        return self._of_sample(edges * samples * self.cost.carried_width * self.precision.residual.itemsize)
+
+    def sample(self, *, recompute: bool, logits: bool) -> int:
+        """The activations of one sample."""
+        shape, layout = self.cost.shape, self.layout
+        layers = [int(_SPARE * block.kept) for block in self.cost.blocks]
+        kept = len(layers) * shape.d_model * self.precision.residual.itemsize if recompute else sum(layers)
+        others_keys = (
+            6 * self.precision.compute.itemsize * shape.n_kv_heads * shape.head_dim * (layout.sequence_shards - 1)
+        )
+        # A pipeline's first stage has a micro-batch in flight for each stage, and up to twice that when interleaved.
+        token = kept * min(2, layout.stages_per_rank) + 2 * max(layers) + others_keys
+        return self._of_sample(token + (_BYTES_PER_LOGIT * shape.vocab_size if logits else 0))
+
+    def _of_sample(self, token: int) -> int:
+        return token * self.cost.shape.seq_len // (self.layout.sequence_shards * self.layout.feature_shards)
+
+    def _held(self, *, trainable: bool) -> int:
+        """The parameters of the pipeline stage that has most, at most."""
+        sizes = sorted(block.trainable if trainable else block.parameters for block in self.cost.blocks)
+        return self.cost.embedding_parameters + sum(sizes[-math.ceil(len(sizes) / self.layout.stages) :])
+
+    @property
+    def _in_use(self) -> int:
+        return self.cost.embedding_parameters + 2 * max(block.parameters for block in self.cost.blocks)
+
+    @property
+    def _gathered(self) -> int:
+        return self._held(trainable=False) if self.layout.keeps_gathered else self._in_use
 
 
 def fitting_samples(device: Device, state: int, sample: int) -> int:
     """At least one sample, and as many more as fit beside the state."""
     room = int(device.memory * _USABLE[device.type]) - min(_LOSS_WORKSPACE, device.memory // 4)
-    return max(1, (room - state) // sample)
+    return max(1, (room - state) // max(1, sample))
+
+
+def check_fits(device: Device, subject: str, need: int, remedy: str, slack: float = 1.0) -> None:
+    """Refuse what cannot fit, before the machine starts to swap. `slack` allows for a count that has room to spare."""
+    if need > slack * device.memory:
+        raise UserError(
+            f"{subject} need about {size(need)} on each rank, and this one has {size(device.memory)}. {remedy}"
+        )

@@ -1,6 +1,7 @@
 """One optimizer step: the same code for every mesh and precision."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,8 +40,13 @@ class PendingStep:
         return Outcome(metrics | dict(zip(self._terms, map(finite, terms), strict=True)), bool(stop))
 
 
-def train_step(job: Job, step: int, batch: Batch, stop: bool = False) -> PendingStep:
-    """Run a step on this data rank's samples. `stop` rides along on the step's reduction, so all ranks hear of it."""
+def train_step(
+    job: Job, step: int, batch: Batch, stop: bool = False, updating: Callable[[], None] = lambda: None
+) -> PendingStep:
+    """Run a step on this data rank's samples. `stop` rides along on the step's reduction, so all ranks hear of it.
+
+    Nothing writes to the weights before `updating` is called.
+    """
     plan, optimizer = job.plan, job.optimizer
     recipe = plan.recipe
     lr = recipe.optimizer.options.lr * recipe.schedule.options.factor(step, recipe.settings.train.steps)
@@ -58,6 +64,7 @@ def train_step(job: Job, step: int, batch: Batch, stop: bool = False) -> Pending
         torch.stack([share, optimizer.squared_norm(grads), torch.full_like(share, stop), *terms.values()])
     )
     loss_sum, squared_norm, stops, *term_sums = sums
+    updating()
     grad_norm, skipped = optimizer.step(grads, squared_norm, lr)
     numbers = [loss_sum / tokens, grad_norm, skipped, stops, *(total / tokens for total in term_sums)]
     return PendingStep(step, lr, loss_scale, torch.stack(numbers), list(terms))

@@ -57,7 +57,7 @@ def _figures(runs: Sequence[Run], base: Sequence[Run]) -> Figures:
         noise=_noise(runs, base),
         skipped_steps=sum(run.skipped for run in runs),
         tokens_per_second=rate,
-        mfu=rate * runs[0].shape.flops_per_token / peak if peak else None,
+        mfu=rate * flops / peak if peak and (flops := runs[0].flops_per_token) else None,
         speed_ratio=ratio,
         speed_ratio_spread=(min(ratio, float(low)), max(ratio, float(high))),
         peak_memory=max((speed.peak_memory for speed in speeds), default=None),

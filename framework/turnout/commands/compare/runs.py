@@ -2,7 +2,7 @@
 
 import json
 from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -44,7 +44,7 @@ class Run:
         folder = RunFolder(path)
         try:
             recipe, lines = yaml.safe_load(folder.recipe.read_bytes()), folder.read_metrics()
-            shape = ModelShape(**{field.name: recipe["model"][field.name] for field in fields(ModelShape)})
+            shape = ModelShape(**{key: value for key, value in recipe["model"].items() if key != "init_from"})
             speed = Summary.from_json(folder.summary.read_bytes()).speed if folder.summary.exists() else None
             loss, val_loss, seconds = (_series(lines, key) for key in ("loss", "val_loss", "step_seconds"))
             run = cls(
@@ -76,6 +76,11 @@ class Run:
     @property
     def ranks(self) -> int:
         return int(self.hardware["nodes"] * self.hardware["nproc"])
+
+    @property
+    def flops_per_token(self) -> float | None:
+        """Of the model that was built, as the run's summary gives it."""
+        return self.speed.flops_per_rank * self.ranks / self.speed.tokens_per_second if self.speed else None
 
     @property
     def step_tokens(self) -> int:

@@ -13,7 +13,7 @@ from turnout.commands.compare.output import claimed, write_report
 from turnout.commands.compare.runner import progress, run_trial, saved_step
 from turnout.commands.compare.runs import Run
 from turnout.commands.compare.table import gist, print_table
-from turnout.commands.compare.trials import Trial, plan_trials
+from turnout.commands.compare.trials import Trial, Unread, plan_trials
 from turnout.commands.compare.variants import MAX_VARIANTS, Variant, grid
 from turnout.launch.display import LineReporter
 from turnout.launch.reporter import Reporter
@@ -44,6 +44,8 @@ def compare_variants(
     for variant, loaded in zip(variants, recipes, strict=True):
         try:
             trials[variant.name] = plan_trials(variant, loaded, seeds, out.absolute() / "runs")
+        except Unread:
+            raise
         except UserError as error:
             errors[variant.name] = str(error)
         except Exception as error:

@@ -14,11 +14,16 @@ from turnout.base.errors import UserError
 from turnout.base.hardware import World, find_device
 from turnout.base.locations import shipped
 from turnout.commands.compare.variants import Variant
+from turnout.commands.opening import given_keys
 from turnout.recipe.recipe import SINGLE_KINDS, Recipe
 from turnout.training.plan import Plan, make_plan
 from turnout.training.resume import identity
 
 _CODE_SUFFIXES = (".py", ".h", ".hpp", ".c", ".cpp", ".cu", ".cuh", ".so")
+
+
+class Unread(UserError):
+    """A key is varied to no effect, which makes the whole comparison a mistake."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,12 @@ def plan_trials(variant: Variant, recipe: Recipe, seeds: int, runs: Path) -> lis
         device = find_device(recipe.settings.device, World(1, world.size))
         plan = make_plan(recipe, world, replace(device, present=False))
         state = plan.partitioner(state).state_dict()
+
+    varied = {key for override in variant.overrides for key in given_keys([override])}
+    if unread := [key for key in plan.unread_keys if any(f"{other}.".startswith(f"{key}.") for other in varied)]:
+        raise Unread(
+            f"--vary {unread[0]}: the block {recipe.block.name} never reads it, so the variants would not differ."
+        )
 
     key = _digest(json.dumps([variant.settings, variant.nproc, _conditions(plan)]).encode())
     slug = re.sub(r"[^A-Za-z0-9.=+]+", "-", variant.name).strip("-.")[:80]
