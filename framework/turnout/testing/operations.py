@@ -11,11 +11,13 @@ from torch import Tensor
 from turnout.contracts.attention import Attention
 from turnout.contracts.batch import IGNORE, Context, Mask
 from turnout.contracts.loss import Head
+from turnout.contracts.shape import GATED
 from turnout.model.kernels import ActivationKind, AdamRates, AdamState, DropoutSite, Kernels, NormWeights, Projection
 from turnout.model.layers import Rotary
 from turnout.testing.fixtures import noise, small_shape
 
 _BATCH, _LENGTH, _WIDTH, _HIDDEN, _HEAD = 3, 13, 37, 45, 24
+_YARN = {"type": "yarn", "factor": 4.0, "original_length": 16}
 
 Calls = Iterator[tuple[str, Any]]
 """What each call is called in a message, and the tensor or tensors that it gave."""
@@ -97,18 +99,18 @@ def _add_norm(kernels: Kernels, make: Inputs) -> Calls:
 
 def _activate(kernels: Kernels, make: Inputs) -> Calls:
     for kind in get_args(ActivationKind):
-        yield kind, kernels.activate(make.rows(), make.rows() if kind.endswith("glu") else None, kind)
+        yield kind, kernels.activate(make.rows(), make.rows() if kind in GATED else None, kind)
 
 
 def _mlp(kernels: Kernels, make: Inputs) -> Calls:
     for kind, bias in product(get_args(ActivationKind), (True, False)):
         up, down = make.projection(_WIDTH, _HIDDEN, bias), make.projection(_HIDDEN, _WIDTH, bias)
-        gate = make.projection(_WIDTH, _HIDDEN, bias) if kind.endswith("glu") else None
+        gate = make.projection(_WIDTH, _HIDDEN, bias) if kind in GATED else None
         yield f"{kind}, bias={bias}", kernels.mlp(make.rows(wide=True), up, gate, down, kind)
 
 
 def _rotations(make: Inputs) -> Iterator[tuple[str, Any]]:
-    for settings in ({"rope_theta": 500.0},):
+    for settings in ({"rope_theta": 500.0}, {"rope_fraction": 0.5, "rope_scaling": _YARN}):
         rotary = Rotary(small_shape(d_model=4 * _HEAD, positions="rope", **settings)).to(make.device)
         yield f"positions that do not start at 0, {settings}", rotary.rotation(make.context)
 
@@ -130,12 +132,14 @@ def _attention_backend(kernels: Kernels, make: Inputs) -> Calls:
     masks = {
         "a causal mask": (Mask(), _LENGTH),
         "document masks": (Mask(starts=starts), _LENGTH),
+        "a window": (Mask(starts=starts, window=4), _LENGTH),
         "more keys than queries": (Mask(offset=6), _LENGTH + 6),
     }
     for name, (mask, keys) in masks.items():
         query, key, value = make(_BATCH, _LENGTH, 6, _HEAD), make(_BATCH, keys, 2, _HEAD), make(_BATCH, keys, 2, _HEAD)
-        yield name, backend.attend(query, key, value, mask)
-        yield f"the logsumexp under {name}", backend.forward(query.detach(), key.detach(), value.detach(), mask)[1]
+        served = backend.serve(mask, query)
+        yield name, backend.attend(query, key, value, served)
+        yield f"the logsumexp under {name}", backend.forward(query.detach(), key.detach(), value.detach(), served)[1]
     yield "a packed projection", backend.attend_packed(make(_BATCH, _LENGTH, 2, 5, _HEAD), Mask(starts=starts))
 
 
