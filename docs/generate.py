@@ -23,6 +23,7 @@ RUNTIME = {
     "optimizer": [api.Optimizer],
     "source": [api.TokenStream],
     "logger": [api.Logger],
+    "architecture": [api.ModelConfig],
 }
 """The classes that each kind's components build, or are handed."""
 
@@ -47,7 +48,7 @@ def recipe_keys():
                 "",
                 *table(SourceSettings),
             ]
-    for kind in CONTRACTS:
+    for kind in (kind for kind in CONTRACTS if kind != "architecture"):
         lines += [f"## {kind}", ""]
         for offer in Registry.installed().of_kind(kind):
             if offer.plugin == "turnout":

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from turnout import Component, hookimpl
+from turnout_plugins.architectures import turnout_architecture as turnout_architecture
 from turnout_plugins.sources import turnout_source as turnout_source
 
 
@@ -29,6 +30,9 @@ def turnout_mixin() -> Iterable[Component]:
 def turnout_block() -> Iterable[Component]:
     yield _component("standard", "A pre-norm GPT block in plain PyTorch", "blocks.standard:Standard")
     yield _component("optimized", "The same block on fused kernels", "blocks.optimized:Optimized")
+    yield _component("gpt_neox", "Attention and the MLP side by side", "blocks.gpt_neox:GPTNeoX")
+    yield _component("olmo2", "A norm after each branch, and none before", "blocks.olmo2:Olmo2")
+    yield _component("gemma3", "A norm on both sides of each branch", "blocks.gemma3:Gemma3")
 
 
 @hookimpl

@@ -1,3 +1,4 @@
+import json
 import re
 import shlex
 from pathlib import Path
@@ -19,12 +20,13 @@ def test_the_plugin_tutorial_runs(tmp_path):
     for name, source in re.findall(r"as `(\S+)`:\n\n```python\n(.*?)```", page, re.DOTALL):
         (tmp_path / name).write_text(source)
     for script in re.findall(r"```sh\n(.*?)```", page, re.DOTALL):
-        for line in script.splitlines():
+        for line in script.replace("\\\n", " ").splitlines():
             turnout(*shlex.split(line)[1:], cwd=tmp_path)
     rates = [line["lr"] for line in read_metrics(tmp_path / "runs/quickstart")]
     assert rates[11] / rates[9] == pytest.approx((10 / 12) ** 0.5)
     gated = read_metrics(tmp_path / "runs/mine")
     assert len(gated) == 4 and gated[0]["gate_loss"] == pytest.approx(gated[0]["open_gates"] / 100)
+    assert json.loads((tmp_path / "granite-model/config.json").read_text())["residual_multiplier"] == 0.25
     assert (tmp_path / "parallel/pyproject.toml").exists()
 
 

@@ -23,8 +23,9 @@ def test_new_packages_install_pass_their_tests_and_train_together(tmp_path, reci
         capture_output=True,
         text=True,
     )
-    assert "10 passed" in tests.stdout, tests.stdout
-    turnout("train", recipe, *(f"{kind}=my-{kind}" for kind in KINDS), "train.steps=20", "--nproc", 2, env=site)
+    assert "12 passed" in tests.stdout, tests.stdout
+    parts = [f"{kind}=my-{kind}" for kind in KINDS if kind != "architecture"]
+    turnout("train", recipe, *parts, "train.steps=20", "--nproc", 2, env=site)
     assert losses(tmp_path / "run")[-1] < losses(tmp_path / "run")[0] - 1
 
 

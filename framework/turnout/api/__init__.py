@@ -11,6 +11,7 @@ from turnout.base.errors import RunError, UserError
 from turnout.base.hardware import Device, World
 from turnout.base.locations import cache_folder, shipped
 from turnout.base.storage import publish, replacing
+from turnout.contracts.architecture import Architecture
 from turnout.contracts.attention import Attention, AttentionBackend, unpack
 from turnout.contracts.batch import IGNORE, Batch, Context, Mask
 from turnout.contracts.block import STANDARD_LAYOUT, Output, Recorder, Split
@@ -18,6 +19,7 @@ from turnout.contracts.logger import Logger, LoggerBuilder, RunInfo
 from turnout.contracts.loss import Head, Loss, LossBuilder
 from turnout.contracts.mesh import Layout, Objective, ShardedModel
 from turnout.contracts.mixin import Mixin, MixinBuilder
+from turnout.contracts.model_config import ModelConfig, RecipeKeys, read_rope, read_windows, write_windows
 from turnout.contracts.optimizer import Optimizer, OptimizerBuilder
 from turnout.contracts.options import Auto, Options, RecipePath
 from turnout.contracts.partitioner import INITIAL_NODES, Partitioner, PartitionerBuilder, Sampling
@@ -72,6 +74,7 @@ __all__ = [
     "ActivationKind",
     "AdamRates",
     "AdamState",
+    "Architecture",
     "Attention",
     "AttentionBackend",
     "Auto",
@@ -98,6 +101,7 @@ __all__ = [
     "MeshBuilder",
     "Mixin",
     "MixinBuilder",
+    "ModelConfig",
     "ModelShape",
     "Norm",
     "NormWeights",
@@ -114,6 +118,7 @@ __all__ = [
     "Precision",
     "PrecisionPolicy",
     "Projection",
+    "RecipeKeys",
     "RecipePath",
     "Recorder",
     "Residual",
@@ -149,6 +154,8 @@ __all__ = [
     "publish",
     "qk_norms",
     "qkv_projection",
+    "read_rope",
+    "read_windows",
     "repeat_heads",
     "replacing",
     "rotary_angles",
@@ -158,5 +165,6 @@ __all__ = [
     "sum_heads",
     "unpack",
     "widen",
+    "write_windows",
 ]
 __all__ += data.__all__

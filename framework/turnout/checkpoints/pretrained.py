@@ -8,9 +8,11 @@ from pathlib import Path
 import torch
 
 from turnout.base.hardware import World
+from turnout.checkpoints.blocks import STANDARD_BLOCK, BlockSettings, without_kernels
 from turnout.checkpoints.finding import newest_of_run
 from turnout.checkpoints.format import MANIFEST, Checkpoint, State, digest
 from turnout.checkpoints.store import RECIPE, CheckpointStore
+from turnout.contracts.block import STANDARD_LAYOUT
 from turnout.contracts.shape import ModelShape
 from turnout.contracts.tokenizer import Tokenizer
 from turnout.contracts.weight import Weight
@@ -33,12 +35,24 @@ class Pretrained:
     """What its weights are stored in."""
     carried: Mapping[str, bytes] = field(default_factory=dict)
     """Its files of settings that training has no use for, by name. Checkpoints keep them for the export."""
+    block: BlockSettings = field(default_factory=lambda: STANDARD_BLOCK)
+    """One that computes it."""
+    block_is_exact: bool = False
+    """Whether those are just the options that decide the logits, as an architecture gives them."""
 
     @staticmethod
     def of(saved: Checkpoint, fingerprint: str | None = None) -> "Pretrained":
         fingerprint = fingerprint or digest(saved.path / MANIFEST)[:16]
+        state = saved.state
+        block = STANDARD_BLOCK if state.block_layout == STANDARD_LAYOUT else without_kernels(state.recipe["block"])
         return Pretrained(
-            saved.state.shape, saved.tokenizer, fingerprint, saved.check_parameters, saved.load, carried=saved.carried
+            state.shape,
+            saved.tokenizer,
+            fingerprint,
+            saved.check_parameters,
+            saved.load,
+            carried=saved.carried,
+            block=block,
         )
 
 

@@ -2,6 +2,7 @@
 
 __lazy_modules__ = ["turnout.recipe.descriptions", "turnout.registry.scaffold", "turnout.testing"]
 
+import textwrap
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +12,7 @@ from turnout.base.terminal import printable
 from turnout.recipe.descriptions import describe_options, summary_of
 from turnout.registry.discovery import Registry
 from turnout.registry.hooks import CONTRACTS
-from turnout.registry.scaffold import write_package
+from turnout.registry.scaffold import usage, write_package
 from turnout.testing import check_component, load_component
 
 plugins = typer.Typer()
@@ -70,7 +71,7 @@ def new(kind: Kind, name: Annotated[str, typer.Argument(metavar="NAME", help="Th
     """Write ./NAME, an installable package with a working component and its tests."""
     write_package(kind.lower(), name, Path())
     print(f"Wrote ./{name}. To try it:\n\n  pip install -e ./{name}\n  turnout plugins verify {kind} {name}")
-    print(f"  turnout train quickstart {kind}={name} run_dir=runs/{name}")
+    print(textwrap.indent(usage(kind.lower(), name), "  "))
 
 
 @plugins.command()

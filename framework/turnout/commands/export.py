@@ -1,12 +1,46 @@
 """`turnout export`"""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
+from turnout.base.errors import UserError, suggestion
+from turnout.base.hub import CONFIG
 from turnout.base.storage import local_path
-from turnout.checkpoints.huggingface.exporting import export_run
+from turnout.checkpoints.blocks import choose_block
+from turnout.checkpoints.huggingface.carried import settings
+from turnout.checkpoints.huggingface.config import export_config
+from turnout.checkpoints.huggingface.exporting import export_model
+from turnout.checkpoints.huggingface.folder import filling
+from turnout.checkpoints.pretrained import Pretrained, open_run, tokenizer_for
+from turnout.commands.opening import naming_plugins, refuse_others, registry_for
+from turnout.contracts.precision import DTYPES
 
 
-def export(run: str | Path, folder: str | Path, *, dtype: str = "fp32", tokenizer: str = "auto") -> dict[str, Any]:
-    """Write a run into a new or empty folder that Transformers loads, and return its `config.json`."""
-    return export_run(local_path(run), local_path(folder), dtype, tokenizer)
+def export(
+    run: str | Path,
+    folder: str | Path,
+    *overrides: str,
+    dtype: str = "fp32",
+    tokenizer: str = "auto",
+    architecture: str = "auto",
+) -> dict[str, Any]:
+    """Write a run into a new or empty folder that Transformers loads, and return its `config.json`.
+
+    The one override that applies is `plugins=...`, for an unpackaged block or architecture.
+    """
+    run, folder = local_path(run), local_path(folder)
+    stored = next((each for name, each in DTYPES.items() if name == dtype.lower()), None)
+    if stored is None:
+        raise UserError(f"There is no dtype '{dtype}'. {suggestion(dtype, DTYPES)}")
+    refuse_others(overrides, ["plugins"])
+    registry = registry_for(overrides)
+    with filling(folder) as draft:
+        saved = open_run(run)
+        model = Pretrained.of(saved)
+        with naming_plugins(saved.state, overrides):
+            block = choose_block(model.block, registry)
+            described = export_config(model.shape, block, settings(model.carried, CONFIG), registry, architecture)
+        if (chosen := tokenizer_for(model, tokenizer)) is None:
+            warnings.warn(f"{run} records no tokenizer, so none is written. --tokenizer names one.", stacklevel=2)
+        return export_model(model, described, chosen, draft, stored)

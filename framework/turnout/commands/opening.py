@@ -12,15 +12,16 @@ import torch
 
 from turnout.base.errors import UserError
 from turnout.base.hardware import Device, World, find_device
+from turnout.checkpoints.blocks import without_kernels
 from turnout.checkpoints.format import State
-from turnout.checkpoints.origin import open_pretrained
+from turnout.checkpoints.origin import open_pretrained, with_block_for
 from turnout.checkpoints.pretrained import Pretrained, is_run, open_run
 from turnout.contracts.shape import ModelShape
-from turnout.model.block import BlockBuilder
 from turnout.recipe.document import Node, Origin, read_override
 from turnout.recipe.merging import BASE
 from turnout.recipe.recipe import RECORD, Recipe, load_recipe
 from turnout.recipe.sizes import model_sizes
+from turnout.registry.discovery import Registry
 
 _ALWAYS_APPLICABLE = ("device", "precision", "block", "plugins", "model.seq_len", "data.tokenizer")
 _RECORDED_DATA = ("train", "val", "val_fraction", "mask_documents", "end_of_document")
@@ -45,9 +46,9 @@ def open_model(reference: str, overrides: Sequence[str], applicable: Collection[
         saved = open_run(Path(reference), world if world.size > 1 else None)
         model, state = Pretrained.of(saved), saved.state
     else:
-        model = open_pretrained(reference)
+        model = open_pretrained(reference, registry_for(overrides))
     # Compiling takes longer than most evaluations.
-    recorded = {"train": {"compile": False}} | (_recorded(state) if state else {})
+    recorded = {"train": {"compile": False}} | (_recorded(state) if state else {"block": model.block})
     if state is None and model.dtype.itemsize >= 4:
         recorded["precision"] = {"dtype": "fp32"}
 
@@ -56,14 +57,21 @@ def open_model(reference: str, overrides: Sequence[str], applicable: Collection[
             return load_recipe(BASE, overrides, between=[_as_node(recorded, Origin(reference, Path.cwd()))])
 
     recipe = load()
-    _refuse_others(overrides, (*_ALWAYS_APPLICABLE, *applicable))
+    refuse_others(overrides, (*_ALWAYS_APPLICABLE, *applicable))
     device = find_device(recipe.settings.device, world)
     if state is not None and not _suits(state, device):
         del recorded["precision"]
         recipe = load()
     if device.type == "cuda":
         torch.cuda.set_device(device.torch)
+    recipe = with_block_for(model, recipe, reference)
     return Opened(model, state, recipe, device, ModelShape(**model_sizes(recipe, model.shape)))
+
+
+def registry_for(overrides: Sequence[str]) -> Registry:
+    """The installed plugins, and those that the overrides name."""
+    naming = [override for override in overrides if given_keys([override]).keys() == {"plugins"}]
+    return load_recipe(BASE, naming).registry if naming else Registry.installed()
 
 
 def unloaded_plugins(state: State | None, overrides: Sequence[str]) -> str | None:
@@ -90,8 +98,7 @@ def naming_plugins(state: State | None, overrides: Sequence[str]) -> Iterator[No
 def _recorded(state: State) -> dict[str, Any]:
     """The settings that decide what the model computes, and on which data it was validated."""
     recipe = state.recipe
-    # This machine may have other kernels.
-    block = {key: value for key, value in recipe["block"].items() if key not in BlockBuilder.kernel_options}
+    block = without_kernels(recipe["block"])
     data = {key: recipe["data"][key] for key in _RECORDED_DATA if key in recipe["data"]}
     return {"seed": recipe["seed"], "block": block, "precision": recipe["precision"], "data": data}
 
@@ -123,7 +130,7 @@ def given_keys(overrides: Sequence[str]) -> dict[str, Node]:
     return {key: node for override in overrides for key, node in walk(read_override(override), ())}
 
 
-def _refuse_others(overrides: Sequence[str], applicable: Sequence[str]) -> None:
+def refuse_others(overrides: Sequence[str], applicable: Sequence[str]) -> None:
     for key, node in given_keys(overrides).items():
         if not any(f"{key}.".startswith(f"{allowed}.") for allowed in applicable):
             raise node.error(key, f"this command cannot apply it. It can apply: {', '.join(sorted(applicable))}.")

@@ -20,7 +20,7 @@ from turnout.model.block import BlockBuilder
 from turnout.model.mesh import MeshBuilder
 from turnout.model.selection import WithKernels
 from turnout.recipe.document import Node, Origin
-from turnout.recipe.merging import as_component, as_list, find_recipe, merged
+from turnout.recipe.merging import BASE, as_component, as_list, built_in_recipes, find_recipe, merged
 from turnout.recipe.settings import Settings
 from turnout.recipe.validation import key_paths, validate
 from turnout.registry.discovery import Offer, Registry
@@ -83,6 +83,11 @@ class Recipe:
             "mixin": {key: node.plain() for key, node in as_component(self._find("mixin")).items()},
             "logger": [logger.to_dict() for logger in self.loggers],
         }
+
+    def names(self, kind: str) -> bool:
+        """Whether a component was chosen by name, and not left to the base recipe."""
+        file = self._find(f"{kind}.name").origin.label.rpartition(":")[0]
+        return Path(file).resolve() != built_in_recipes()[BASE].resolve()
 
     def error(self, path: str, message: str) -> UserError:
         """An error about a dotted key, which says where the key, or else its section, was written."""

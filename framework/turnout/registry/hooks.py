@@ -83,6 +83,11 @@ class Hooks:
         """Loggers: where metrics go besides the run folder."""
         raise NotImplementedError
 
+    @_hookspec
+    def turnout_architecture(self) -> Iterable[Component]:
+        """Architectures: Transformers' families of model, for import and export. No recipe key selects one."""
+        raise NotImplementedError
+
 
 CONTRACTS = {
     "precision": "turnout.contracts.precision:PrecisionPolicy",
@@ -96,5 +101,6 @@ CONTRACTS = {
     "schedule": "turnout.contracts.schedule:Schedule",
     "source": "turnout.contracts.source:DataSource",
     "logger": "turnout.contracts.logger:LoggerBuilder",
+    "architecture": "turnout.contracts.architecture:Architecture",
 }
 """Each kind, and the class that its components' targets derive from."""

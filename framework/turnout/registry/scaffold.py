@@ -9,7 +9,16 @@ from turnout.base.errors import UserError, suggestion
 from turnout.registry.discovery import Registry
 
 _TEMPLATES = Path(__file__).with_name("templates")
-KINDS = ("precision", "mixin", "block", "mesh", "partitioner")
+KINDS = ("precision", "mixin", "block", "mesh", "partitioner", "architecture")
+
+
+def usage(kind: str, name: str) -> str:
+    """The commands that use a new component, one a line."""
+    if kind == "architecture":
+        model = "model={norm: rmsnorm, mlp: swiglu, positions: rope, bias: false, window: [16, null]}"
+        train = f'turnout train quickstart "{model}" run_dir=runs/{name}'
+        return f"{train}\nturnout export runs/{name} {name}-model --architecture {name}"
+    return f"turnout train quickstart {kind}={name} run_dir=runs/{name}"
 
 
 def write_package(kind: str, name: str, parent: Path) -> Path:
@@ -27,6 +36,7 @@ def write_package(kind: str, name: str, parent: Path) -> Path:
         raise UserError(f"The name '{name}' is taken. Choose another.")
     title = "".join(map(str.title, words)) + "Options"
     values = {"kind": kind, "name": name, "module": module, "package": module.replace("_", "-"), "Class": title}
+    values["usage"] = usage(kind, name)
     files = {
         "pyproject.toml": "pyproject",
         "README.md": "readme",

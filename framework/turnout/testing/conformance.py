@@ -15,7 +15,19 @@ from turnout.recipe.merging import as_component
 from turnout.recipe.recipe import choose
 from turnout.registry.discovery import Registry
 from turnout.registry.hooks import CONTRACTS
-from turnout.testing import blocks, kernels, loggers, losses, meshes, mixins, optimizers, partitioners, sources, values
+from turnout.testing import (
+    architectures,
+    blocks,
+    kernels,
+    loggers,
+    losses,
+    meshes,
+    mixins,
+    optimizers,
+    partitioners,
+    sources,
+    values,
+)
 from turnout.testing.fixtures import NotChecked, Violation
 from turnout.testing.lab import Lab
 
@@ -31,6 +43,7 @@ _CHECKS: dict[str, Sequence[Callable[[Any, Lab], None]]] = {
     "schedule": values.SCHEDULE_CHECKS,
     "source": sources.CHECKS,
     "logger": loggers.CHECKS,
+    "architecture": architectures.CHECKS,
 }
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from turnout.checkpoints.growth import with_rows
-from turnout.checkpoints.origin import open_pretrained
+from turnout.checkpoints.origin import open_pretrained, with_block_for
 from turnout.checkpoints.pretrained import Pretrained
 from turnout.contracts.shape import ModelShape
 from turnout.data.agreement import agreed_tokenizer
@@ -14,10 +14,12 @@ from turnout.recipe.sizes import model_sizes
 
 def open_inputs(
     recipe: Recipe, origin: Pretrained | None, open_data: Callable[..., Data]
-) -> tuple[ModelShape, Data, Pretrained | None]:
-    """`origin` stands in for `model.init_from`."""
+) -> tuple[Recipe, ModelShape, Data, Pretrained | None]:
+    """The recipe gets the block that the model needs. `origin` stands in for `model.init_from`."""
     if origin is None and recipe.settings.model.init_from is not None:
-        origin = open_pretrained(recipe.settings.model.init_from)
+        origin = open_pretrained(recipe.settings.model.init_from, recipe.registry)
+    if origin is not None:
+        recipe = with_block_for(origin, recipe, recipe.settings.model.init_from or "the model")
     gained = _missing_rows(recipe, origin) if origin else 0
     if origin and gained:
         origin = with_rows(origin, origin.shape.vocab_size + gained)
@@ -34,7 +36,7 @@ def open_inputs(
     if gained:
         data.notes.append(f"The model gains {gained:,} row(s) for new token ids, each the mean of its other rows.")
     sizes["vocab_size"] = data.vocab_size
-    return ModelShape(**sizes), data, origin
+    return recipe, ModelShape(**sizes), data, origin
 
 
 def _missing_rows(recipe: Recipe, origin: Pretrained) -> int:

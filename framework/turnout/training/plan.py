@@ -159,7 +159,7 @@ def make_plan(
     precision, mixin = choose_precision(recipe, device)
     for logger in recipe.loggers:
         logger.options.check()
-    shape, data, origin = open_inputs(recipe, origin, open_data)
+    recipe, shape, data, origin = open_inputs(recipe, origin, open_data)
     if recipe.block.options.logit_cap() is not None and not recipe.loss.options.applies_cap:
         raise recipe.error(
             "loss",

@@ -1,5 +1,6 @@
 """Small random Transformers models, and runs whose every weight matters."""
 
+import copy
 import json
 
 import torch
@@ -31,7 +32,8 @@ _SIZES = {
 
 def save_peer(folder, family, *, dtype=torch.float32, shard_size="1GB", seed=0, **settings):
     """Save a random model, with no gain at one and no bias at zero, and return it in fp32."""
-    settings = {"vocab_size": 256, "bos_token_id": None, "eos_token_id": None} | _SIZES[family] | settings
+    settings = {"vocab_size": 256, "bos_token_id": None, "eos_token_id": None} | _SIZES.get(family, {}) | settings
+    settings = copy.deepcopy(settings)  # Transformers writes to the mappings that it is given.
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
     with torch.no_grad():

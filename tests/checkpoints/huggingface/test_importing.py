@@ -5,11 +5,12 @@ import shutil
 import pytest
 import torch
 import yaml
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 import turnout
+from tests.checkpoints.huggingface.families import FAMILIES, draw
 from tests.checkpoints.huggingface.peers import (
     IDS,
     edit_config,
@@ -26,6 +27,7 @@ from turnout.api import Weight
 from turnout.checkpoints.huggingface.config import read_config
 from turnout.checkpoints.huggingface.importing import open_hugging_face
 from turnout.checkpoints.huggingface.tensors import link_tensors
+from turnout.registry.discovery import Registry
 
 FP32 = ("device=cpu", "precision.dtype=fp32")
 VARIANTS = {
@@ -90,9 +92,10 @@ def test_a_tied_table_may_be_saved_as_the_head(peers, copy_of, both):
 
 
 @given(data=st.data(), variant=st.sampled_from(["gpt2", "llama-biased-tied", "llama-bf16-shards"]))
-def test_any_box_is_that_part_of_the_whole(peers, data, variant):
+def test_any_shard_is_that_part_of_the_whole(peers, data, variant):
     folder = peers[variant][0]
-    links = link_tensors(*read_config(json.loads((folder / "config.json").read_text())))
+    described = read_config(json.loads((folder / "config.json").read_text()), Registry.installed())
+    links = [part for link in link_tensors(described) for part in link.parts]
     link = data.draw(st.sampled_from([link for link in links if "qkv" in link.parameter]) | st.sampled_from(links))
     shape = link.parameter_shape
     bounds = [sorted(data.draw(st.tuples(st.integers(0, size), st.integers(0, size)))) for size in shape]
@@ -105,25 +108,22 @@ def test_any_box_is_that_part_of_the_whole(peers, data, variant):
 @pytest.mark.parametrize(
     ("variant", "key", "value"),
     [
-        ("gpt2", "model_type", "gpt_neox"),
+        ("gpt2", "model_type", "falcon"),
         ("gpt2", "activation_function", "relu"),
         ("gpt2", "scale_attn_weights", False),
         ("gpt2", "scale_attn_by_inverse_layer_idx", True),
         ("gpt2", "add_cross_attention", True),
+        ("gpt2", "head_dim", 16),
         ("gpt2", "n_layer", 10**9),
         ("gpt2", "n_embd", "wide"),
         ("llama", "hidden_act", "gelu"),
-        ("llama", "head_dim", 16),
         ("llama", "attention_bias", True),
-        ("llama", "rope_scaling", {"type": "linear", "factor": 2.0}),
-        ("llama", "rope_parameters", {"rope_type": "llama3", "factor": 8.0, "rope_theta": 5e5}),
         ("llama", "rope_parameters", {"full_attention": {"rope_type": "yarn"}}),
         ("llama", "partial_rotary_factor", 0.5),
         ("llama", "rope_interleaved", True),
         ("llama", "is_causal", False),
         ("llama", "quantization_config", {"quant_method": "gptq"}),
         ("llama", "auto_map", {"AutoModelForCausalLM": "modeling.Model"}),
-        ("mistral", "sliding_window", 128),
     ],
 )
 def test_refuses_a_setting_that_it_does_not_implement(copy_of, variant, key, value):
@@ -139,16 +139,21 @@ JSON = st.recursive(
 )
 
 
+@settings(max_examples=15)
 @given(value=JSON)
 def test_any_value_in_a_config_gives_a_shape_or_a_message(peers, value):
-    for variant in ("gpt2", "mistral"):
-        config = json.loads((peers[variant][0] / "config.json").read_text())
-        for key in config:
+    configs = [json.loads((peers["gpt2"][0] / "config.json").read_text())]
+    configs += [draw(family, 1) | {"model_type": family, "vocab_size": 256} for family in FAMILIES]
+    for config in configs:
+        changes = [{key: value} for key in (*config, "rope_parameters", "auto_map")]
+        if scaling := config.get("rope_scaling"):
+            changes += [{"rope_scaling": scaling | {key: value}} for key in scaling]
+        for change in changes:
             try:
-                architecture, shape = read_config(config | {key: value})
+                shape = read_config(config | change, Registry.installed()).shape
             except UserError:
                 continue
-            assert all(size > 0 for link in link_tensors(architecture, shape) for size in link.shape)
+            assert min(shape.n_layers, shape.n_kv_heads, shape.head_dim, shape.d_mlp, shape.vocab_size) > 0
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,7 @@
-"""A run as a folder that Transformers loads. It is written a few rows at a time, whatever the size of the model."""
+"""A model as a folder that Transformers loads. It is written a few rows at a time, whatever the size of the model."""
 
 import json
 import math
-import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,21 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from turnout.base.errors import UserError, suggestion
+from turnout.base.errors import UserError
 from turnout.base.hub import CONFIG, INDEX, WEIGHTS
-from turnout.checkpoints.huggingface.carried import (
-    GENERATION,
-    SENTENCEPIECE,
-    generation_config,
-    settings,
-    with_special_ids,
-)
-from turnout.checkpoints.huggingface.config import export_config
-from turnout.checkpoints.huggingface.folder import filling
+from turnout.checkpoints.huggingface.carried import GENERATION, SENTENCEPIECE, generation_config, with_special_ids
+from turnout.checkpoints.huggingface.config import Described
 from turnout.checkpoints.huggingface.tensors import Link, link_tensors
-from turnout.checkpoints.pretrained import Pretrained, open_run, tokenizer_for
-from turnout.contracts.block import STANDARD_LAYOUT
-from turnout.contracts.precision import DTYPES
+from turnout.checkpoints.pretrained import Pretrained
 from turnout.contracts.tokenizer import CONFIG as TOKENIZER_CONFIG
 from turnout.contracts.tokenizer import DEFINITION, GENERIC_CONFIG, Tokenizer
 from turnout.contracts.weight import Weight
@@ -35,40 +25,24 @@ _ROLES = ("bos_token", "eos_token", "pad_token")
 _SAFETENSORS_DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 
 
-def export_run(run: Path, folder: Path, dtype_name: str, tokenizer_name: str) -> dict[str, Any]:
-    """Write a run's newest checkpoint into a new or empty folder, and return the config."""
-    dtype = next((dtype for name, dtype in DTYPES.items() if name == dtype_name.lower()), None)
-    if dtype is None:
-        raise UserError(f"There is no dtype '{dtype_name}'. {suggestion(dtype_name, DTYPES)}")
-    with filling(folder) as draft:
-        saved = open_run(run)
-        model, shape = Pretrained.of(saved), saved.state.shape
-        if saved.state.block_layout != STANDARD_LAYOUT:
-            raise UserError(
-                f"{run} was trained with the block {saved.state.recipe['block']['name']}, which no Transformers "
-                "architecture is known to match. A block that has the standard one's parameters and mathematics "
-                "says so with `layout = STANDARD_LAYOUT`. This run still works with eval and generate."
-            )
-        architecture, config = export_config(shape, settings(model.carried, CONFIG))
-        links = link_tensors(architecture, shape)
-        model.check_parameters({link.parameter for link in links if link.parameter})
-        tokenizer = tokenizer_for(model, tokenizer_name)
-
-        _write_weights(draft, model, links, dtype)
-        if tokenizer is None:
-            warnings.warn(f"{run} records no tokenizer, so none is written. --tokenizer names one.", stacklevel=2)
-            ids: dict[str, int | None] = dict.fromkeys(f"{role}_id" for role in _ROLES)
-        else:
-            ids = _write_tokenizer(draft, tokenizer, imported=bool(model.carried))
-        if SENTENCEPIECE in model.carried:
-            (draft / SENTENCEPIECE).write_bytes(model.carried[SENTENCEPIECE])
-        unused = range(tokenizer.vocab_size if tokenizer else shape.vocab_size, shape.vocab_size)
-        _write_json(draft / GENERATION, generation_config(model.carried, ids, unused))
-        # Transformers 4 reads the first name for the dtype, and Transformers 5 the second.
-        config = with_special_ids(config, ids) | dict.fromkeys(
-            ("torch_dtype", "dtype"), str(dtype).removeprefix("torch.")
-        )
-        _write_json(draft / CONFIG, config)
+def export_model(
+    model: Pretrained, described: Described, tokenizer: Tokenizer | None, folder: Path, dtype: torch.dtype
+) -> dict[str, Any]:
+    """Write a model as `described` into an empty folder, and return the config."""
+    links, rows = link_tensors(described, model.shape), model.shape.vocab_size
+    model.check_parameters({part.parameter for link in links for part in link.parts if part.parameter})
+    _write_weights(folder, model, links, dtype)
+    if tokenizer is None:
+        ids: dict[str, int | None] = dict.fromkeys(f"{role}_id" for role in _ROLES)
+    else:
+        ids = _write_tokenizer(folder, tokenizer, imported=bool(model.carried))
+    if SENTENCEPIECE in model.carried:
+        (folder / SENTENCEPIECE).write_bytes(model.carried[SENTENCEPIECE])
+    unused = range(tokenizer.vocab_size if tokenizer else rows, rows)
+    _write_json(folder / GENERATION, generation_config(model.carried, ids, unused))
+    # Transformers 4 reads the first name for the dtype, and Transformers 5 the second.
+    dtypes = dict.fromkeys(("torch_dtype", "dtype"), str(dtype).removeprefix("torch."))
+    _write_json(folder / CONFIG, config := with_special_ids(described.config, ids) | dtypes)
     return config
 
 
@@ -111,19 +85,19 @@ def _write_file(path: Path, model: Pretrained, links: Sequence[Link], dtype: tor
             pieces = _pieces(model, link)
             for piece in [torch.cat(list(pieces)).t()] if link.transposed else pieces:
                 if dtype == torch.float16 and piece.abs().max() > torch.finfo(dtype).max:
-                    raise UserError(f"{link.parameter} has values that are too large for fp16. Export bf16 or fp32.")
+                    raise UserError(f"{link.name} has values that are too large for fp16. Export bf16 or fp32.")
                 file.write(piece.to(dtype).contiguous().view(torch.uint8).numpy().data)
 
 
 def _pieces(model: Pretrained, link: Link) -> Iterator[Tensor]:
     """A tensor's rows in fp32, some at a time."""
-    row_shape = link.parameter_shape[1:]
-    step = max(1, _PIECE_ELEMENTS // math.prod(row_shape))
-    for run in link.runs:
-        for first in run[::step]:
-            piece = torch.zeros(min(step, run.stop - first), *row_shape)
-            if link.parameter is not None:
-                model.load([Weight(link.parameter, link.parameter_shape, piece, (first, *(0 for _ in row_shape)))])
+    for part in link.parts:
+        row_shape = part.parameter_shape[1:]
+        step = max(1, _PIECE_ELEMENTS // math.prod(row_shape))
+        for first, stop in ((first, run.stop) for run in part.runs for first in run[::step]):
+            piece = torch.zeros(min(step, stop - first), *row_shape)
+            if part.parameter is not None:
+                model.load([Weight(part.parameter, part.parameter_shape, piece, (first, *(0 for _ in row_shape)))])
             yield piece
 
 

@@ -1,10 +1,9 @@
 """A Hugging Face model as a `Pretrained`: checked in full when it is opened, and read shard by shard."""
 
 import hashlib
-import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 import torch
@@ -13,16 +12,22 @@ from torch import Tensor
 from turnout.base.errors import UserError
 from turnout.base.hub import CONFIG, Repository, open_tensors
 from turnout.checkpoints.huggingface.carried import collect
-from turnout.checkpoints.huggingface.config import read_config
-from turnout.checkpoints.huggingface.tensors import HEAD, Link, link_tensors
+from turnout.checkpoints.huggingface.config import Described, read_config
+from turnout.checkpoints.huggingface.tensors import Link, link_tensors
 from turnout.checkpoints.pretrained import Pretrained
+from turnout.contracts.architecture import Architecture
+from turnout.contracts.block import STANDARD_LAYOUT
+from turnout.contracts.shape import ModelShape
 from turnout.contracts.tokenizer import DEFINITION, Tokenizer
 from turnout.contracts.weight import Weight
 from turnout.data.tokenizer import read_tokenizer
+from turnout.registry.discovery import Registry
 
 _DTYPES = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
-_BUFFER = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)")
-"""Masks and angles that older versions of Transformers saved, and that it no longer reads."""
+_HEAD = "lm_head.weight"
+"""What Transformers 5 calls every family's head, whatever the files that it reads and writes do."""
+_FIRST_FIELDS = 17
+"""Those of `ModelShape` that every fingerprint covers."""
 _SLOW_TOKENIZERS = ("tokenizer.model", "vocab.json")
 _SAMPLED_ROWS = 16
 
@@ -60,45 +65,70 @@ class _Parameters:
     def load(self, shards: Sequence[Weight]) -> None:
         for shard in shards:
             for link, stored in self.sources[shard.name]:
-                if link.parameter_shape != shard.shape:
+                if any(part.parameter == shard.name and part.parameter_shape != shard.shape for part in link.parts):
                     raise self._mismatch(shard.name)
                 if shard.values.numel():
                     _fill(shard, link, stored)
 
     def _mismatch(self, name: str) -> UserError:
         return UserError(
-            f"block: {self.reference} fills the standard block's parameters, and this block has others, "
-            f"such as {name}. Use a block with the same ones."
+            f"block: this block has other parameters than {self.reference} fills, such as {name}. "
+            "Leave `block` out, or use one with the same parameters."
         )
 
 
-def open_hugging_face(reference: str) -> Pretrained:
+def open_hugging_face(reference: str, registry: Registry | None = None) -> Pretrained:
     """The model in a folder, or the one of that name on the Hub."""
     repository = Repository(reference)
     if (config := repository.read_json(CONFIG)) is None:
         raise UserError(f"{reference} is not a run, and has no {CONFIG} as a Hugging Face model does. Check the path.")
     try:
-        architecture, shape = read_config(config)
+        described = read_config(config, registry or Registry.installed())
     except UserError as error:
         raise UserError(f"Cannot import {reference}: in its {CONFIG}, {error} Choose another model.") from None
-    tokenizer = _tokenizer(repository)
-    links = link_tensors(architecture, shape)
-    matched = _match(reference, links, _list_tensors(repository, architecture.trunk))
+    return open_described(repository, described)
 
-    sources, digest = defaultdict(list), hashlib.sha256(repr(shape).encode())
+
+def open_described(repository: Repository, described: Described) -> Pretrained:
+    """The model whose config has been read."""
+    reference, tokenizer = repository.reference, _tokenizer(repository)
+    found = _list_tensors(repository, described.architecture)
+    matched = _match(reference, link_tensors(described), found, f"{described.architecture.head}.weight")
+
+    sources, digest = defaultdict(list), hashlib.sha256(_identity(described).encode())
     for link, stored in matched:
         sample = stored.sample()
         digest.update(sample.numpy().tobytes())
-        if link.parameter is not None:
-            sources[link.parameter].append((link, stored))
-        elif sample.any():
+        parameters = {part.parameter for part in link.parts if part.parameter is not None}
+        if not parameters and sample.any():
             raise UserError(
                 f"Cannot import {reference}: it has a bias in {link.name} and none in its projections, and Turnout "
-                "has biases everywhere or nowhere. Choose another model."
+                "has those biases everywhere or nowhere. Choose another model."
             )
-    parameters = _Parameters(reference, dict(sources))
-    fingerprint, dtype = digest.hexdigest()[:16], _DTYPES[matched[0][1].dtype]
-    return Pretrained(shape, tokenizer, fingerprint, parameters.check, parameters.load, dtype, collect(repository))
+        for parameter in parameters:
+            sources[parameter].append((link, stored))
+    held = _Parameters(reference, dict(sources))
+    return Pretrained(
+        described.shape,
+        tokenizer,
+        digest.hexdigest()[:16],
+        held.check,
+        held.load,
+        _DTYPES[matched[0][1].dtype],
+        collect(repository),
+        described.block_settings,
+        block_is_exact=True,
+    )
+
+
+def _identity(described: Described) -> str:
+    """The text of a model's settings. Saved runs hold its hash, so a later field shows only if it changes the model."""
+    shape, names = described.shape, [field.name for field in fields(ModelShape)]
+    first = {name: getattr(shape, name) for name in names[:_FIRST_FIELDS]}
+    plain = ModelShape(**first)
+    shown = first | {name: value for name in names if (value := getattr(shape, name)) != getattr(plain, name)}
+    block = "" if described.block.options.layout == STANDARD_LAYOUT else repr(sorted(described.block_settings.items()))
+    return f"ModelShape({', '.join(f'{name}={value!r}' for name, value in shown.items())}){block}"
 
 
 def _tokenizer(repository: Repository) -> Tokenizer | None:
@@ -112,27 +142,30 @@ def _tokenizer(repository: Repository) -> Tokenizer | None:
     return None
 
 
-def _list_tensors(repository: Repository, trunk: str) -> dict[str, _Stored]:
+def _list_tensors(repository: Repository, architecture: Architecture) -> dict[str, _Stored]:
     """Every tensor in the files, by its full name. A model saved without its head leaves the trunk's name out."""
     found: dict[str, _Stored] = {}
+    trunk, head = architecture.trunk, f"{architecture.head}.weight"
     for path in repository.weight_files():
         with open_tensors(path) as file:
             for name in file.offset_keys():
-                full = name if name == HEAD or name.startswith(f"{trunk}.") else f"{trunk}.{name}"
+                full = head if name in (head, _HEAD) else f"{trunk}.{name.removeprefix(f'{trunk}.')}"
                 if full in found:
                     raise UserError(f"{repository.reference} holds {name} twice. Copy or download it again.")
                 tensor = file.get_slice(name)
                 found[full] = _Stored(path, name, tuple(tensor.get_shape()), tensor.get_dtype())
-    return {name: stored for name, stored in found.items() if not _BUFFER.fullmatch(name)}
+    return {name: stored for name, stored in found.items() if not name.endswith(architecture.unused)}
 
 
-def _match(reference: str, links: Sequence[Link], found: dict[str, _Stored]) -> list[tuple[Link, _Stored]]:
+def _match(
+    reference: str, links: Sequence[Link], found: dict[str, _Stored], head_name: str
+) -> list[tuple[Link, _Stored]]:
     """Each link's tensor, if the files hold just what the config describes."""
 
     def refuse(problem: str) -> UserError:
         return UserError(f"Cannot import {reference}: {problem}. Check that its files belong together.")
 
-    head = None if links[-1].name == HEAD else found.pop(HEAD, None)
+    head = None if links[-1].name == head_name else found.pop(head_name, None)
     if head is not None:
         # A tied embedding may be saved under either of its names, or both.
         found.setdefault(links[0].name, head)
@@ -147,7 +180,7 @@ def _match(reference: str, links: Sequence[Link], found: dict[str, _Stored]) -> 
         raise refuse(f"its tensor {found[min(unused)].name} has no place in the model that its {CONFIG} describes")
     embedding = found[links[0].name]
     if head is not None and not (head.shape == embedding.shape and torch.equal(head.sample(), embedding.sample())):
-        raise refuse(f"tie_word_embeddings is true, but {HEAD} differs from {embedding.name}")
+        raise refuse(f"tie_word_embeddings is true, but {head.name} differs from {embedding.name}")
     return [(link, found[link.name]) for link in links]
 
 
@@ -157,5 +190,5 @@ def _fill(shard: Weight, link: Link, stored: _Stored) -> None:
     columns = [slice(other.start, other.stop) for other in others]
     with open_tensors(stored.path) as file:
         tensor = file.get_slice(stored.name)
-        for ours, theirs in link.overlaps(rows):
+        for ours, theirs in link.overlaps(shard.name, rows):
             shard.values[ours] = tensor[(*columns, theirs)].t() if link.transposed else tensor[(theirs, *columns)]
