@@ -39,7 +39,13 @@ def export(
         saved = open_run(run)
         model = Pretrained.of(saved)
         with naming_plugins(saved.state, overrides):
-            block = choose_block(model.block, registry)
+            try:
+                block = choose_block(model.block, registry)
+            except UserError as error:
+                raise UserError(
+                    f"{run} was trained with the block {model.block['name']}, and until that is loaded no Transformers "
+                    f"architecture is known to match it. {error}"
+                ) from error
             described = export_config(model.shape, block, settings(model.carried, CONFIG), registry, architecture)
         if (chosen := tokenizer_for(model, tokenizer)) is None:
             warnings.warn(f"{run} records no tokenizer, so none is written. --tokenizer names one.", stacklevel=2)
