@@ -9,7 +9,7 @@ run: .venv/.installed
 	$(BIN)/turnout generate runs/quickstart --prompt "def " --temperature 0.7 --seed 1
 
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from tests.support.data import prose
+import turnout
+from tests.checkpoints.huggingface.peers import save_peer
+from tests.support.data import prose, write_jsonl, write_tokenizer
 from turnout.data.text_size import ByteCounter
 from turnout.data.tokenizer import load_tokenizer
 
@@ -46,3 +48,10 @@ def test_counts_the_bytes_that_the_documents_had(tmp_path, kind, starts, recorde
     for step in (1, 7, len(ids)):
         parts = pairwise([*range(1, len(ids), step), len(ids)])
         assert sum(counter.count(stream, *part) for part in parts) == len("".join(documents).encode())
+
+
+def test_counts_the_text_that_a_tokenizer_drops(tmp_path):
+    theirs, documents = write_tokenizer(tmp_path / "tokenizer.json", "wordpiece"), ["the   ☃☃☃,\n\nthe", prose(9)]
+    save_peer(tmp_path, "llama")
+    scored = turnout.evaluate(tmp_path, f"data.val={write_jsonl(tmp_path / 'val.jsonl', documents)}", "device=cpu")
+    assert scored.bytes == len("".join(documents).encode()) - len(theirs.encode(documents[0]).tokens[0])

@@ -36,7 +36,9 @@ def train(recipe, name, *overrides):
 
 
 @pytest.mark.parametrize(
-    "changes", [[], ["precision.dtype=fp16"], ["optimizer=muon"], ["data.mask_documents=true"]], ids=str
+    "changes",
+    [[], ["precision.dtype=fp16"], ["optimizer=muon"], ["data.mask_documents=true", "data.end_of_document=10"]],
+    ids=str,
 )
 def test_a_deterministic_run_resumes_bit_for_bit(recipe, changes):
     changes = [*changes, "train.deterministic=true"]

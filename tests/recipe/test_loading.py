@@ -62,10 +62,10 @@ def test_a_new_component_keeps_the_inherited_options_that_it_has():
 
 
 @pytest.mark.parametrize(
-    "overrides", [("block.kernels=native", "block=standard"), ("block=standard", "block.kernels=native")]
+    "overrides", [("precision.param_dtype=bf16", "precision=pure"), ("precision=pure", "precision.param_dtype=bf16")]
 )
 def test_an_option_given_beside_a_new_name_is_never_dropped(overrides):
-    assert "block.kernels: unknown key" in error_of("", *overrides)
+    assert "precision.param_dtype: unknown key" in error_of("precision: custom", *overrides)
 
 
 def test_naming_the_same_component_again_does_not_hide_a_typo():

@@ -25,7 +25,7 @@ def test_the_schema_accepts_each_built_in_recipe(validator, name):
     [
         "lr: 1",
         "block: nonesuch",
-        "block: {name: standard, kernels: native}",
+        "precision: {name: pure, param_dtype: bf16}",
         "optimizer: {lr: fast}",
         "model: {norm: x}",
     ],

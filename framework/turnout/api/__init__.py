@@ -1,16 +1,52 @@
 """What a plugin may use. The built-ins import nothing else from the core.
 
-This module imports torch, so a plugin's hooks should need only `turnout.hookimpl` and `turnout.Component`.
+Most of these names import torch, so a plugin's hooks should need only `turnout.hookimpl` and `turnout.Component`.
 """
 
-from turnout.api import data
-from turnout.api.data import *  # noqa: F403
-from turnout.base import internals
+__lazy_modules__ = [
+    "turnout.base.hardware",
+    "turnout.base.internals",
+    "turnout.contracts.architecture",
+    "turnout.contracts.attention",
+    "turnout.contracts.batch",
+    "turnout.contracts.block",
+    "turnout.contracts.logger",
+    "turnout.contracts.loss",
+    "turnout.contracts.mesh",
+    "turnout.contracts.mixin",
+    "turnout.contracts.model_config",
+    "turnout.contracts.optimizer",
+    "turnout.contracts.options",
+    "turnout.contracts.partitioner",
+    "turnout.contracts.precision",
+    "turnout.contracts.resolvable",
+    "turnout.contracts.schedule",
+    "turnout.contracts.shape",
+    "turnout.contracts.weight",
+    "turnout.model.attention",
+    "turnout.model.attention.pieces",
+    "turnout.model.attention.piecewise",
+    "turnout.model.block",
+    "turnout.model.branches",
+    "turnout.model.cross_entropy",
+    "turnout.model.functions",
+    "turnout.model.gpt",
+    "turnout.model.initial",
+    "turnout.model.kernels",
+    "turnout.model.layers",
+    "turnout.model.local",
+    "turnout.model.mesh",
+    "turnout.model.random",
+    "turnout.model.selection",
+]
+
+import turnout.base.internals as internals
 from turnout.base.arithmetic import divisors, portion
 from turnout.base.errors import RunError, UserError
 from turnout.base.hardware import Device, World
 from turnout.base.locations import cache_folder, shipped
-from turnout.base.storage import publish, replacing
+from turnout.base.progress import progress
+from turnout.base.storage import publish, reading, replacing, signature
 from turnout.contracts.architecture import Architecture
 from turnout.contracts.attention import Attention, AttentionBackend, unpack
 from turnout.contracts.batch import IGNORE, Batch, Context, Mask
@@ -27,7 +63,22 @@ from turnout.contracts.precision import DTYPE_NAMES, DTYPES, DtypeName, Precisio
 from turnout.contracts.resolvable import Resolvable
 from turnout.contracts.schedule import Schedule
 from turnout.contracts.shape import GATED, ModelShape, RopeScaling
+from turnout.contracts.source import Claim, DataSource, Documents, Ids, Part, RawData, TokenStream
+from turnout.contracts.tokenizer import Tokenizer
 from turnout.contracts.weight import Weight
+from turnout.data.cache import cached_file, content_hash
+from turnout.data.compressed import decompressed
+from turnout.data.documents import RowDocuments, TextFormat
+from turnout.data.file_source import FileSource
+from turnout.data.files import is_side_file, list_files
+from turnout.data.formats import Guess, guess_by_signature
+from turnout.data.prepared import MANIFEST, UNFINISHED, open_prepared
+from turnout.data.rows import Choose, Rows
+from turnout.data.splits import refuse_mixed_splits
+from turnout.data.streams import Concatenation, MappedFile, TokenFile, release_pages
+from turnout.data.text_cache import cached_documents, cached_text
+from turnout.data.text_source import find_documents
+from turnout.data.tokenizer import load_tokenizer
 from turnout.model.attention import TorchAttention
 from turnout.model.attention.pieces import Piece
 from turnout.model.attention.piecewise import PiecewiseAttention, repeat_heads, sum_heads
@@ -69,8 +120,10 @@ __all__ = [
     "GPT",
     "IGNORE",
     "INITIAL_NODES",
+    "MANIFEST",
     "MLP",
     "STANDARD_LAYOUT",
+    "UNFINISHED",
     "ActivationKind",
     "AdamRates",
     "AdamState",
@@ -80,13 +133,21 @@ __all__ = [
     "Auto",
     "Batch",
     "BlockBuilder",
+    "Choose",
+    "Claim",
+    "Concatenation",
     "Context",
     "CrossEntropy",
+    "DataSource",
     "Device",
+    "Documents",
     "Dropout",
     "DropoutSite",
     "DtypeName",
+    "FileSource",
+    "Guess",
     "Head",
+    "Ids",
     "Kernels",
     "Layer",
     "Layout",
@@ -96,6 +157,7 @@ __all__ = [
     "LoggerBuilder",
     "Loss",
     "LossBuilder",
+    "MappedFile",
     "Mask",
     "Mesh",
     "MeshBuilder",
@@ -111,6 +173,7 @@ __all__ = [
     "OptimizerBuilder",
     "Options",
     "Output",
+    "Part",
     "Partitioner",
     "PartitionerBuilder",
     "Piece",
@@ -118,6 +181,7 @@ __all__ = [
     "Precision",
     "PrecisionPolicy",
     "Projection",
+    "RawData",
     "RecipeKeys",
     "RecipePath",
     "Recorder",
@@ -126,6 +190,8 @@ __all__ = [
     "RopeScaling",
     "Rotary",
     "Rotation",
+    "RowDocuments",
+    "Rows",
     "RunError",
     "RunInfo",
     "Sampling",
@@ -134,6 +200,10 @@ __all__ = [
     "SelfAttention",
     "ShardedModel",
     "Split",
+    "TextFormat",
+    "TokenFile",
+    "TokenStream",
+    "Tokenizer",
     "TorchAttention",
     "Unavailable",
     "UserError",
@@ -141,30 +211,45 @@ __all__ = [
     "WithKernels",
     "World",
     "cache_folder",
+    "cached_documents",
+    "cached_file",
+    "cached_text",
+    "content_hash",
+    "decompressed",
     "divisors",
     "dropout_mask",
+    "find_documents",
     "fold",
     "give_memory",
     "gradient_dtype",
+    "guess_by_signature",
     "input_projection",
     "internals",
+    "is_side_file",
+    "list_files",
+    "load_tokenizer",
     "named_key",
+    "open_prepared",
     "output_projection",
     "portion",
+    "progress",
     "publish",
     "qk_norms",
     "qkv_projection",
     "read_rope",
     "read_windows",
+    "reading",
+    "refuse_mixed_splits",
+    "release_pages",
     "repeat_heads",
     "replacing",
     "rotary_angles",
     "rotate",
     "shipped",
+    "signature",
     "split_branches",
     "sum_heads",
     "unpack",
     "widen",
     "write_windows",
 ]
-__all__ += data.__all__

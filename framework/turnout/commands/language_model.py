@@ -17,7 +17,6 @@ from turnout.checkpoints.huggingface.carried import end_tokens
 from turnout.checkpoints.pretrained import tokenizer_for, was_imported
 from turnout.commands.network import load_network
 from turnout.commands.opening import open_model
-from turnout.contracts.block import STANDARD_LAYOUT
 from turnout.contracts.tokenizer import Tokenizer
 from turnout.model.generation.decoding import Decoder, choose_decoder, round_length
 from turnout.model.generation.sampling import MAX_TOKENS, Sampler
@@ -39,9 +38,9 @@ class LanguageModel:
         self.end_tokens = frozenset(end_tokens(opened.model.carried, self._tokenizer))
         """The ids at which `generate` and `stream` stop."""
         self._network = load_network(opened)
-        standard = opened.recipe.block.options.layout == STANDARD_LAYOUT
+        static = opened.recipe.block.options.is_static
 
-        longer = was_imported(opened.state) and standard and "seq_len" not in settings.model.model_fields_set
+        longer = was_imported(opened.state) and static and "seq_len" not in settings.model.model_fields_set
         self.window = max(self.shape.seq_len, self.shape.max_positions if longer else 0)
         """The most tokens that the model sees at once: as many as it was trained on, unless `model.seq_len` is set."""
 

@@ -35,6 +35,8 @@ class TokenStream(ABC):
     """The one that made these tokens, if that is known."""
     document_ends: NDArray[np.int64] | None = None
     """The offset after each document, rising, if these are stored beside the tokens."""
+    text_bytes: int | None = None
+    """The length in UTF-8 of the text that all the tokens were made from, if that is known."""
     digest: str = ""
     """A hash of all the tokens, if one is at hand. Without it, a very long stream is hashed while the run trains."""
     files: Sequence[Path] = ()

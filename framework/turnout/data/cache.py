@@ -3,15 +3,15 @@
 __lazy_modules__ = ["filelock"]
 
 import hashlib
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import IO, Any
 
-from filelock import FileLock
-
 from turnout.base.errors import UserError
 from turnout.base.locations import cache_folder
+from turnout.base.locks import exclusive
 from turnout.base.storage import reading, replacing, signature
 
 _ALWAYS_HASHED_BYTES = 2**24
@@ -44,7 +44,7 @@ def _write_whole(path: Path, write: Write) -> None:
 
 def lock(path: Path) -> AbstractContextManager[Any]:
     """Held by one process at a time. Its file is in the cache, so it leaves nothing at `path`."""
-    return FileLock(cache_folder("locks") / hash_of(path.resolve()))
+    return exclusive(cache_folder("locks") / hash_of(path.resolve()), math.inf)
 
 
 def content_hash(path: Path, known: bytes | None = None) -> bytes:

@@ -110,7 +110,8 @@ def _open(recipe: Recipe, seq_len: int, of_model: Tokenizer | None, vocab_size: 
     tokenizer = named or next((stream.tokenizer for stream in streams if stream.tokenizer), None)
     if tokenizer and not named and not listed and vocab_size not in (None, tokenizer.vocab_size):
         raise recipe.error("data.val", "the model has no tokenizer to read this text with. Set data.tokenizer.")
-    vocab_size = _given_vocabulary(recipe, tokenizer, vocab_size)
+    if training or vocab_size is None:  # A trained model can score any text that has no id beyond its rows.
+        vocab_size = _given_vocabulary(recipe, tokenizer, vocab_size)
     notes = [note for stream in streams for note in stream.notes]
 
     # Where text alone chose the tokenizer, token files beside it must fit that one, or they were made by another.

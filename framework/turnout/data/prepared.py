@@ -40,6 +40,8 @@ class Manifest(_Versioned):
     """Those that were null or had no tokens, and were left out."""
     broken_documents: NonNegativeInt = 0
     """Those that were not valid Unicode, and were left out."""
+    text_bytes: NonNegativeInt | None = None
+    """The length of the text in UTF-8, unless some of the input was token ids."""
     sha256: str
     """Of the tokens."""
     ends_sha256: str | None = None
@@ -104,5 +106,5 @@ def open_prepared(folder: Path, names: Sequence[str] | None = None) -> TokenStre
             raise UserError(
                 f"{folder / DEFINITION} is not the tokenizer that made these tokens. Prepare the folder again."
             )
-    stream.document_ends = ends.astype(np.int64, copy=False)
+    stream.document_ends, stream.text_bytes = ends.astype(np.int64, copy=False), manifest.text_bytes
     return stream

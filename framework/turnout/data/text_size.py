@@ -9,6 +9,7 @@ from turnout.base.errors import UserError
 from turnout.contracts.source import Ids, TokenStream
 from turnout.contracts.tokenizer import Tokenizer
 from turnout.data.corpus import Data
+from turnout.data.span import Span
 
 _COUNTED_AT_ONCE = 2**22
 
@@ -18,11 +19,7 @@ def validation_bytes(data: Data) -> int | None:
     if data.tokenizer is None:
         return None
     counter = ByteCounter(data.tokenizer, data.vocab_size)
-    return sum(
-        counter.count(span.stream, start, min(start + _COUNTED_AT_ONCE, span.stop))
-        for span in data.validation
-        for start in range(span.start + 1, span.stop, _COUNTED_AT_ONCE)
-    )
+    return sum(map(counter.predicted, data.validation))
 
 
 class ByteCounter:
@@ -46,6 +43,17 @@ class ByteCounter:
             ids = self._tokenizer.encode(before + "a")[len(self._tokenizer.encode(before)) :]
             return bool(self._sizes[ids].sum() == len(" a"))
         return False
+
+    def predicted(self, span: Span) -> int:
+        """The bytes of all but the first token of a span."""
+        stream = span.stream
+        if stream.text_bytes is not None and (span.start, span.stop) == (0, stream.length):
+            # Only this is exact where a tokenizer normalizes the text, or does not know a character.
+            (first,) = stream.read(0, 1)
+            spaced = self._spaced_first and first not in self._added
+            return stream.text_bytes - (0 if self._tokenizer.start else int(self._sizes[first]) - spaced)
+        starts = range(span.start + 1, span.stop, _COUNTED_AT_ONCE)
+        return sum(self.count(stream, start, min(start + _COUNTED_AT_ONCE, span.stop)) for start in starts)
 
     def count(self, stream: TokenStream, start: int, stop: int) -> int:
         """The bytes of a stream's tokens from `start`, which is at least 1, up to `stop`."""

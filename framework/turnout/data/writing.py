@@ -60,6 +60,7 @@ def write_prepared(
             documents=writer.documents,
             empty_documents=writer.seen - writer.documents,
             broken_documents=sum(documents.broken for documents in inputs),
+            text_bytes=None if any(documents.tokenized for documents in inputs) else writer.text_bytes,
             sha256=content_hash(folder / TOKENS, tokens.hash.digest()).hex(),
             ends_sha256=content_hash(folder / ENDS, ends.hash.digest()).hex(),
             inputs=identity(),
@@ -125,7 +126,7 @@ class _Writer:
         self._token_file, self._end_file, self._tokenizer = token_file, end_file, tokenizer
         self._bound = tokenizer.vocab_size if tokenizer else 2**32
         self.dtype = np.min_scalar_type(self._bound - 1).newbyteorder("<")
-        self.tokens = self.documents = self._last_end = 0
+        self.tokens = self.documents = self.text_bytes = self._last_end = 0
         self.seen = 0
         """The documents so far, with the empty ones."""
         self.file_ends: list[int] = []
@@ -151,7 +152,8 @@ class _Writer:
         def fragments(count: int) -> Iterator[Fragment]:
             for documents in inputs:
                 for fragment in self._fragments(documents, report):
-                    count += fragment[1]
+                    count, text = count + fragment[1], fragment[0]
+                    self.text_bytes += len(text) if text.isascii() else len(text.encode())
                     yield fragment
                 unwritten.append(count)
 

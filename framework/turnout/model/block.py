@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from turnout.base.hardware import Device
 from turnout.contracts.attention import Attention, AttentionBackend
-from turnout.contracts.block import Recorder, Split
+from turnout.contracts.block import STANDARD_LAYOUT, Recorder, Split
 from turnout.contracts.precision import Precision
 from turnout.contracts.shape import ModelShape
 from turnout.model.attention import TorchAttention
@@ -26,6 +26,8 @@ class BlockBuilder(WithKernels):
 
     layout: ClassVar[str | None] = None
     """`STANDARD_LAYOUT` promises the standard block's parameters and mathematics, for import and export."""
+    static: ClassVar[bool] = False
+    """Promises, as the standard layout does, the same operations for each token, so generation can replay them."""
     reads_embedding: ClassVar[bool] = False
     """Whether the block gets `context.embedding`, which a pipeline then carries from stage to stage."""
     operations = ("linear", "norm", "add_norm", "activate", "rope")
@@ -37,6 +39,13 @@ class BlockBuilder(WithKernels):
         super().__init_subclass__(**options)
         if "build" in vars(cls) and "layout" not in vars(cls):
             cls.layout = None
+        if "build" in vars(cls) and "static" not in vars(cls):
+            cls.static = False
+
+    @property
+    def is_static(self) -> bool:
+        """Whether it makes either promise."""
+        return self.static or self.layout == STANDARD_LAYOUT
 
     @abstractmethod
     def build(self, shape: ModelShape, layer: int, attention: Attention) -> nn.Module:
@@ -74,7 +83,7 @@ class BlockBuilder(WithKernels):
         return self.runs_on.linear
 
     def recorder(self) -> Recorder | None:
-        """How generation on a CPU replays a token, if it can. It is asked only under `STANDARD_LAYOUT`."""
+        """How generation on a CPU replays a token, if it can. It is asked only if the block `is_static`."""
         return self.runs_on.recorder()
 
     def with_kernels(self, select: Select, precision: Precision) -> Self:

@@ -70,6 +70,8 @@ class Gemma3(Optimized):
     cap: PositiveFloat | None = None
     """A soft bound on the logits."""
 
+    static = True
+
     def build(self, shape: ModelShape, layer: int, attention: Attention) -> nn.Module:
         return Gemma3Block(shape, layer, attention, self)
 

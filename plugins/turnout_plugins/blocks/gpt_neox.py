@@ -24,5 +24,7 @@ class GPTNeoXBlock(nn.Module):
 class GPTNeoX(Optimized):
     """Attention and the MLP side by side, each behind its own norm, as in GPT-NeoX and Pythia."""
 
+    static = True
+
     def build(self, shape: ModelShape, layer: int, attention: Attention) -> nn.Module:
         return GPTNeoXBlock(shape, layer, attention)

@@ -22,5 +22,7 @@ class Olmo2Block(nn.Module):
 class Olmo2(Optimized):
     """A norm after each branch and none before it, as in OLMo 2, which also has `model.qk_norm: full`."""
 
+    static = True
+
     def build(self, shape: ModelShape, layer: int, attention: Attention) -> nn.Module:
         return Olmo2Block(shape, layer, attention)

@@ -116,6 +116,16 @@ def test_generation_stops_at_any_end_token_even_if_the_tokenizer_is_larger_than_
     assert text == tokenizer.decode(made[: made.index(made[5])]) != ""
 
 
+def test_a_model_with_fewer_rows_than_its_tokenizer_has_ids_is_scored_as_it_is(tmp_path):
+    peer, tokenizer = save_peer(tmp_path, "llama", vocab_size=270), save_tokenizer(tmp_path)
+    tokenizer.add_special_tokens({"pad_token": "<pad>"})
+    tokenizer.save_pretrained(tmp_path)
+    (tmp_path / "val.txt").write_text(text := prose(9))
+    ids = torch.tensor([[*tokenizer.encode(text), 0]])
+    scored = turnout.evaluate(tmp_path, f"data.val={tmp_path / 'val.txt'}", "device=cpu")
+    assert scored.val_loss == pytest.approx(peer(ids, labels=ids).loss.item(), rel=1e-5)
+
+
 def test_a_prompt_that_is_cut_keeps_its_start_token(tmp_path):
     peer, tokenizer = save_peer(tmp_path, "llama", vocab_size=270), save_tokenizer(tmp_path, starts=True)
     edit_config(tmp_path, max_position_embeddings=8)

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from turnout.base.errors import RunError, UserError
 from turnout.base.hub import CONFIG
+from turnout.base.locks import exclusive
 from turnout.base.storage import publish, sync
 
 _UNFINISHED = ".unfinished-export-"
@@ -20,7 +19,7 @@ def filling(folder: Path) -> Iterator[Path]:
     with ExitStack() as undo:
         try:
             draft = _claim(folder, undo)
-        except Timeout:
+        except TimeoutError:
             raise UserError(f"Another export is writing to {folder}. Wait for it, or choose another folder.") from None
         except OSError as error:
             raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from error
@@ -42,10 +41,10 @@ def _claim(folder: Path, undo: ExitStack) -> Path:
     if not folder.exists():
         folder.mkdir(parents=True, exist_ok=True)
         undo.callback(_remove_if_empty, folder)
-    undo.enter_context(FileLock(lock, timeout=0))
+    undo.enter_context(exclusive(lock, 0))
     undo.callback(lock.unlink, missing_ok=True)
     _check_empty(folder)  # Another export may have finished in the meantime.
-    for abandoned in set(folder.glob(f"{_UNFINISHED}*")) - {lock}:
+    for abandoned in set(folder.glob(f"{_UNFINISHED}*")) - set(folder.glob(f"{lock.name}*")):
         shutil.rmtree(abandoned)
     draft.mkdir()
     undo.callback(shutil.rmtree, draft, ignore_errors=True)

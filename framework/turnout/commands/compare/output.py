@@ -2,14 +2,14 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
-import filelock
 import jinja2
 
 from turnout.base.errors import RunError, UserError
+from turnout.base.locks import exclusive
 from turnout.base.storage import replace_text, replacing
 from turnout.base.terminal import printable
 from turnout.base.units import size
@@ -25,20 +25,17 @@ def claimed(out: Path) -> Iterator[None]:
     """Hold the folder, emptied of an earlier report, which an interrupted comparison would otherwise leave there."""
     if (present := [name for name in REPORTS if (out / name).exists()]) and not _is_ours(out / REPORTS[-1]):
         raise UserError(f"--out: {out} has a {present[0]} that Turnout did not write. Choose another folder.")
-    lock = filelock.FileLock(out / ".compare.lock")
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        lock.acquire(timeout=0)
-    except filelock.Timeout:
-        raise UserError(f"--out: another comparison is running in {out}. Wait for it, or choose another.") from None
-    except OSError as error:
-        raise UserError(f"--out: cannot write to {out}: {error.strerror}. Choose another folder.") from error
-    try:
+    with ExitStack() as held:
+        try:
+            out.mkdir(parents=True, exist_ok=True)
+            held.enter_context(exclusive(out / ".compare.lock", 0))
+        except TimeoutError:
+            raise UserError(f"--out: another comparison is running in {out}. Wait for it, or choose another.") from None
+        except OSError as error:
+            raise UserError(f"--out: cannot write to {out}: {error.strerror}. Choose another folder.") from error
         for name in REPORTS:
             (out / name).unlink(missing_ok=True)
         yield
-    finally:
-        lock.release()
 
 
 def _is_ours(path: Path) -> bool:

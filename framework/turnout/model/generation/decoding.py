@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from turnout.contracts.batch import Cache, Context, Mask
-from turnout.contracts.block import STANDARD_LAYOUT, Recorder
+from turnout.contracts.block import Recorder
 from turnout.contracts.loss import soft_cap
 from turnout.model.block import BlockBuilder
 from turnout.model.generation.kv_cache import CacheView, KeyValues, OneQuery
@@ -139,7 +139,7 @@ def record_cuda_graph(step: Callable[[], Tensor]) -> Callable[[], Tensor]:
 
 def choose_decoder(network: Network, window: int) -> Callable[[int], Decoder]:
     """What makes, for a capacity, the fastest decoder that is right for the model's blocks."""
-    if network.block.layout != STANDARD_LAYOUT:
+    if not network.block.is_static:
         if _cache_agrees(network, min(_PROBE_TOKENS, window)):
             return partial(CachedDecoder, network)
         warnings.warn(
