@@ -91,7 +91,7 @@ def turnout_rank(settings):
     turnout.tune_process()
     summary = turnout.train("base", *settings, quiet=True)
     job = assemble(make_plan(load_recipe("base", settings), world, find_device("cpu", world)))
-    stored = sum(box.values.nbytes for box in (*job.model.weights, *job.optimizer.state_shards()))
+    stored = sum(shard.values.nbytes for shard in (*job.model.weights, *job.optimizer.state_shards()))
     layout = job.plan.layout
     return summary, stored, layout.parameter_shards * layout.feature_shards * layout.stages
 

@@ -18,7 +18,8 @@ from turnout_plugins.kernels.attention import NativeAttention
 
 
 def attend(inputs, window):
-    out = NativeAttention().attend(*inputs, Mask(window=window))
+    backend = NativeAttention()
+    out = backend.attend(*inputs, backend.serve(Mask(window=window), inputs[0]))
     torch.autograd.grad(out, inputs, out)
 
 

@@ -1,4 +1,4 @@
-// The one matrix product that all kernels use: a few rows of a left matrix times a packed right matrix.
+// The one matmul that all kernels use: a few rows of a left matrix times a packed right matrix.
 //
 // The depth is counted in 32-bit words, each one fp32 value or two neighbouring bf16 values. That is what the
 // bf16 dot-product instructions take, so both dtypes and all instruction sets share one layout.

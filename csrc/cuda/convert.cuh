@@ -22,7 +22,7 @@ TURNOUT_INLINE float widen(fp16, unsigned pair, int half) {
   return value;
 }
 
-// Needs sm_80, as bf16 matrix products do.
+// Needs sm_80, as bf16 matmuls do.
 TURNOUT_INLINE unsigned narrow(bf16, float first, float second) {
   unsigned pair;
   asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));

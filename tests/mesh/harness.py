@@ -97,14 +97,14 @@ def observe(case, distributed=True):
     """What one rank sees of: a step, an evaluation, new weights, a smaller evaluation, and another step."""
     mesh, gpt, model = build(case, distributed)
     data = mesh.layout.data
-    boxes = {w.name: {"shape": w.shape, "offset": w.offset, "owned": w.owned} for w in model.weights}
+    shards = {w.name: {"shape": w.shape, "offset": w.offset, "owned": w.owned} for w in model.weights}
 
     def record(key, tensors):
         for weight, tensor in zip(model.weights, tensors, strict=True):
             if key != "initial" and not weight.trainable:
                 assert not tensor.numel(), "a frozen weight has no gradient"
                 tensor = torch.zeros_like(weight.values)
-            boxes[weight.name][key] = tensor.to("cpu", copy=True)
+            shards[weight.name][key] = tensor.to("cpu", copy=True)
 
     def evaluate(batch):
         return model.forward(own_samples(replace(batch, keys=None), data, case.micro_batch))
@@ -114,7 +114,7 @@ def observe(case, distributed=True):
         whole, returned = weight.gather(weight.values, turn % weight.holders), torch.empty_like(weight.values)
         weight.scatter(whole, returned, turn % weight.holders)
         assert returned.equal(weight.values)
-        boxes[weight.name]["gathered"] = [] if whole is None else [whole.to("cpu", copy=True)]
+        shards[weight.name]["gathered"] = [] if whole is None else [whole.to("cpu", copy=True)]
     first, grads = step(case, mesh, model, case.batch(1))
     record("first gradient", grads)
     losses = [first, evaluate(case.batch(2))]
@@ -127,7 +127,7 @@ def observe(case, distributed=True):
     second, grads = step(case, mesh, model, case.batch(4))
     record("second gradient", grads)
     terms = gpt.terms.take()
-    return torch.stack([*losses, second, *(terms.get(name, 0 * first) for name in case.terms)]).cpu(), boxes
+    return torch.stack([*losses, second, *(terms.get(name, 0 * first) for name in case.terms)]).cpu(), shards
 
 
 def observe_all(cases):
@@ -145,26 +145,28 @@ def assert_same_as_one_process(case, ranks, tolerance=1e-5):
     """`ranks` holds what `observe` gave on each rank."""
     losses, expected = observe(case, distributed=False)
     torch.testing.assert_close(sum(shares for shares, _ in ranks), losses, rtol=tolerance, atol=0)
-    assert {name for _, boxes in ranks for name in boxes} == set(expected)
+    assert {name for _, shards in ranks for name in shards} == set(expected)
     for name, whole in expected.items():
-        held = [boxes[name] for _, boxes in ranks if name in boxes]
-        assert {box["shape"] for box in held} == {whole["shape"]}, name
+        held = [shards[name] for _, shards in ranks if name in shards]
+        assert {shard["shape"] for shard in held} == {whole["shape"]}, name
         # Only a table that both ends of a pipeline hold is gathered twice.
-        gathered = [tensor.equal(whole["initial"]) for box in held for tensor in box["gathered"]]
+        gathered = [tensor.equal(whole["initial"]) for shard in held for tensor in shard["gathered"]]
         assert gathered == [True] or (gathered == [True, True] and name == "tokens.weight"), name
         assert assemble(held, "initial").equal(whole["initial"]), name
         for key in ("first gradient", "second gradient"):
             assert relative_error(assemble(held, key), whole[key]) < tolerance, f"{key} of {name}"
 
 
-def assemble(boxes, key):
+def assemble(shards, key):
     """The whole tensor. Each element must have one owner, and every copy the owner's bits."""
-    whole, owners = torch.zeros(boxes[0]["shape"]), torch.zeros(boxes[0]["shape"])
-    places = [tuple(slice(a, a + n) for a, n in zip(box["offset"], box[key].shape, strict=True)) for box in boxes]
-    for box, place in zip(boxes, places, strict=True):
-        if box["owned"]:
-            whole[place] = box[key]
+    whole, owners = torch.zeros(shards[0]["shape"]), torch.zeros(shards[0]["shape"])
+    places = [
+        tuple(slice(a, a + n) for a, n in zip(shard["offset"], shard[key].shape, strict=True)) for shard in shards
+    ]
+    for shard, place in zip(shards, places, strict=True):
+        if shard["owned"]:
+            whole[place] = shard[key]
             owners[place] += 1
     assert (owners == 1).all()
-    assert all(box[key].equal(whole[place]) for box, place in zip(boxes, places, strict=True))
+    assert all(shard[key].equal(whole[place]) for shard, place in zip(shards, places, strict=True))
     return whole

@@ -115,7 +115,7 @@ def overflow_on_one_rank(mesh_name):
     mesh, gpt, model = build(case)
     mixin = FP16(initial_scale=1024, hysteresis=1).build(case.precision)
     optimizer = MixedOptimizer(AdamW().build(model.weights, case.precision), mixin, model.weights, clip=1.0)
-    state = [box.values for box in (*model.weights, *optimizer.state_shards())]
+    state = [shard.values for shard in (*model.weights, *optimizer.state_shards())]
     history = []
 
     def spoil(module, args, out):

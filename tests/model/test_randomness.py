@@ -12,8 +12,8 @@ from turnout.model.initial import initialize
 from turnout.model.random import sample_keys
 
 
-def drawn(shape, offset=None, box=None, name="w", seed=0):
-    weight = Weight(name, shape, torch.empty(box or shape), offset or (0,) * len(shape))
+def drawn(shape, offset=None, shard=None, name="w", seed=0):
+    weight = Weight(name, shape, torch.empty(shard or shape), offset or (0,) * len(shape))
     initialize(weight, Normal(std=1), seed)
     return weight
 
@@ -27,8 +27,8 @@ def test_integers_arrays_and_tensors_give_the_same_bits(key, counter):
 def test_any_box_of_a_weight_is_that_part_of_the_whole(data):
     shape = tuple(data.draw(st.lists(st.integers(1, 9), max_size=3)))
     offset = tuple(data.draw(st.integers(0, size)) for size in shape)
-    box = tuple(data.draw(st.integers(0, size - start)) for size, start in zip(shape, offset, strict=True))
-    weight = drawn(shape, offset, box)
+    shard = tuple(data.draw(st.integers(0, size - start)) for size, start in zip(shape, offset, strict=True))
+    weight = drawn(shape, offset, shard)
     assert torch.equal(weight.values, weight.part(drawn(shape).values))
 
 

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -101,7 +102,7 @@ def test_a_separately_installed_package_adds_a_block(tmp_path, recipe):
     subprocess.run([sys.executable, "-m", "pip", *install], check=True)
     overrides = ["block=sandwich", "block.gain=0.2", "train.steps=20"]
     output = turnout("train", recipe, *overrides, env={"PYTHONPATH": str(tmp_path / "site")}).stdout
-    assert "sandwich: gain 0.2" in output
+    assert re.search(r"sandwich: .*gain 0\.2", output)
     assert losses(tmp_path / "run")[-1] < losses(tmp_path / "run")[0] - 1
 
 

@@ -89,11 +89,11 @@ def test_fp16_gradients_are_right_on_a_step_where_the_scale_grows(recipe):
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 def test_an_overflow_leaves_weights_and_moments_as_they_were(recipe, optimizer):
     job = job_for(recipe, f"optimizer={optimizer}", "precision.dtype=fp16", "mixin.initial_scale=4294967296")
-    boxes = [*job.model.weights, *job.optimizer.state_shards()]
-    before = [box.values.clone() for box in boxes]
+    shards = [*job.model.weights, *job.optimizer.state_shards()]
+    before = [shard.values.clone() for shard in shards]
     metrics = train_step(job, 1, random_batch(job.plan.shape)).outcome().metrics
     assert (metrics["skipped"], metrics["grad_norm"], metrics["loss_scale"]) == (True, None, 2**32)
-    assert all(torch.equal(box.values, old) for box, old in zip(boxes, before, strict=True))
+    assert all(torch.equal(shard.values, old) for shard, old in zip(shards, before, strict=True))
 
 
 @pytest.mark.parametrize("policy", ["full", "default", "pure"])

@@ -116,7 +116,7 @@ def test_large_models_go_in_shards_and_are_read_in_pieces(tmp_path, run, monkeyp
     sizes, load = [], Checkpoint.load
     with monkeypatch.context() as patch:
         patch.setattr(
-            Checkpoint, "load", lambda self, boxes: (sizes.append(boxes[0].values.numel()), load(self, boxes))
+            Checkpoint, "load", lambda self, shards: (sizes.append(shards[0].values.numel()), load(self, shards))
         )
         turnout.export(run, tmp_path)
     assert max(sizes) <= 1000

@@ -100,9 +100,11 @@ def test_any_shard_is_that_part_of_the_whole(peers, data, variant):
     shape = link.parameter_shape
     bounds = [sorted(data.draw(st.tuples(st.integers(0, size), st.integers(0, size)))) for size in shape]
     whole = Weight(link.parameter, shape, torch.full(shape, torch.nan), (0,) * len(shape))
-    box = Weight(link.parameter, shape, torch.full([b - a for a, b in bounds], torch.nan), tuple(a for a, _ in bounds))
-    open_hugging_face(str(folder)).load([whole, box])
-    assert torch.equal(box.values, box.part(whole.values))
+    shard = Weight(
+        link.parameter, shape, torch.full([b - a for a, b in bounds], torch.nan), tuple(a for a, _ in bounds)
+    )
+    open_hugging_face(str(folder)).load([whole, shard])
+    assert torch.equal(shard.values, shard.part(whole.values))
 
 
 @pytest.mark.parametrize(
