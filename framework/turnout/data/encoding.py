@@ -14,7 +14,7 @@ from turnout.contracts.source import Ids
 from turnout.contracts.tokenizer import Tokenizer
 from turnout.data.documents import Fragment
 
-PIECE_CHARACTERS = 2**17
+PIECE_CHARACTERS = 2**15
 _CONTEXT = 64
 """The fewest characters on each side of a cut that are tried together, to see that no token would cross it."""
 _BATCH_CHARACTERS = 2**19 * min(os.cpu_count() or 1, 32)
