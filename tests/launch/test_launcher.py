@@ -6,6 +6,7 @@ import pytest
 
 from benchmarks.stress import survive
 from tests.support.commands import losses, read_metrics, turnout, with_schedule
+from tests.support.forked import forked
 from tests.support.processes import is_alive, started, steps_logged, wait_until
 from turnout import train
 
@@ -116,3 +117,24 @@ def test_resume_on_the_same_mesh_is_bit_exact_in_fp16(recipe):
 def test_a_run_keeps_one_curve_through_kills_signals_and_mesh_changes(tmp_path, same_mesh):
     counts, _ = survive(tmp_path, faults=3, seed=0, same_mesh=same_mesh)
     assert counts.total() == 3
+
+
+INTERRUPTED = """
+import os, signal, turnout
+
+@turnout.hookimpl
+def turnout_schedule():
+    return []
+
+if os.environ.get("RANK") == "1":
+    signal.raise_signal(signal.SIGINT)
+"""
+
+
+def test_ctrl_c_to_one_rank_that_is_starting_ends_them_all(recipe):
+    plugin = recipe.parent / "interrupted.py"
+    plugin.write_text(INTERRUPTED)
+    with forked("train", recipe, "--nproc=2", f"plugins={plugin}", log=(log := recipe.parent / "log")) as process:
+        process.join(60)
+        assert process.exitcode == 1
+    assert "Rank 1 was ended by SIGINT" in log.read_text()

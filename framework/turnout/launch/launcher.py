@@ -138,6 +138,8 @@ def end_with_launcher() -> None:
     if _LAUNCHER not in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ:
         return
     launcher = int(os.environ.get(_LAUNCHER) or os.getppid())
+    # Before the loop, Ctrl-C must kill a rank as other signals do. After an orderly exit the rest would wait for it.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
     def watch() -> None:
         while os.getppid() == launcher:
