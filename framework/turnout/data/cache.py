@@ -1,7 +1,5 @@
 """Work on data that is done once: by one process while the others wait, and again only if its input changes."""
 
-__lazy_modules__ = ["filelock"]
-
 import hashlib
 import math
 from collections.abc import Callable
