@@ -94,6 +94,26 @@ def rotations(random, elements):
     yield Workload(f"{name}, backward", size, native, lambda: backward_of(compiled(plain, leaf), [leaf], separate))
 
 
+def normed_heads(random, elements):
+    qkv, gains = random(1, elements // (8 * 6 * 128), 8, 6, 128), [random(128), random(128)]
+    positions = torch.arange(qkv.shape[1], device=qkv.device)[None] % 8192
+    angles = Rotation(positions, rotary_angles(positions.new_ones(()), 128, 1e6))
+    grads, inputs = [part.contiguous() for part in unpack(qkv)], [x.requires_grad_() for x in (qkv, *gains)]
+
+    def run(kernels):
+        heads = kernels.normed_heads(qkv, *(NormWeights(gain, None, 1e-6, True) for gain in gains), angles)
+        return [part.contiguous() for part in heads]
+
+    name, native, rival = (
+        "QK-norm + RoPE, 32 + 8 + 8 heads of 128",
+        partial(run, NATIVE),
+        partial(compiled, run, REFERENCE),
+    )
+    yield Workload(name, 2 * qkv.nbytes, native, rival)
+    backward, size = partial(backward_of, inputs=inputs, grads=grads), 3 * qkv.nbytes - grads[2].nbytes
+    yield Workload(f"{name}, backward", size, backward(native), lambda: backward(rival()))
+
+
 def joins(random, elements):
     separate = [random(1, elements // (3 * 768), 12, 64) for _ in range(3)]
 
@@ -139,6 +159,7 @@ GROUPS = [
     partial(activations, width=3072),
     partial(activations, width=14336, gated=True),
     rotations,
+    normed_heads,
     joins,
     partial(losses, size=50257),
     partial(losses, size=128256),

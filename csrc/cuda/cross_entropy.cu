@@ -1,7 +1,7 @@
 // Cross-entropy of (tokens, WIDTH) logits, whose columns from `size` on are padding. A block takes one token.
 //
-// The gradient needs a second look at the row. A thread keeps its first KEPT packs in registers for that, and
-// finds the others, which it read last, still in the cache.
+// The gradient needs a second pass over the row. A thread keeps its first KEPT packs in registers for that, and reads
+// the others again in reverse, since the latest are the likeliest to be in the cache.
 #include "../common/rows.h"
 #include "reduce.cuh"
 
@@ -20,10 +20,15 @@ TURNOUT_INLINE void cross_entropy(auto* logits, Index size, const auto* labels, 
 
   PACK_OF(logits, VECTOR) kept[KEPT];
   UNROLLED(k, KEPT) if (first + k * STRIDE < WIDTH) kept[k] = load<VECTOR>(row, first + k * STRIDE);
-  const auto each = [&](auto visit) {
+  const auto each = [&](bool reversed, auto visit) {
+    constexpr int PACKS = (WIDTH + STRIDE - 1) / STRIDE;
 #pragma unroll 4
-    for (int column = first + KEPT * STRIDE; column < WIDTH; column += STRIDE) {
+    for (int k = KEPT; k < PACKS - 1; ++k) {
+      const int column = first + (reversed ? PACKS - 2 + KEPT - k : k) * STRIDE;
       visit(load<VECTOR>(row, column), column);
+    }
+    if (const int last = first + (PACKS - 1) * STRIDE; PACKS > KEPT && last < WIDTH) {
+      visit(load<VECTOR>(row, last), last);
     }
     UNROLLED(k, KEPT) if (first + k * STRIDE < WIDTH) visit(kept[k], first + k * STRIDE);
   };
@@ -47,7 +52,7 @@ TURNOUT_INLINE void cross_entropy(auto* logits, Index size, const auto* labels, 
     __syncthreads();  // `picked` has been read, so its logit may be overwritten.
   } else {
     float most = LOWEST, sum = 0.0f;
-    each([&](auto pack, int column) {
+    each(false, [&](auto pack, int column) {
       float values[VECTOR];
       unpack(pack, column, values);
       const float before = most;
@@ -61,7 +66,7 @@ TURNOUT_INLINE void cross_entropy(auto* logits, Index size, const auto* labels, 
   if (threadIdx.x == 0) result[token] = !GIVEN(labels) ? lse : target >= 0 ? lse - picked : 0.0f;
 
   if constexpr (GIVEN(grad)) {
-    each([&](auto pack, int column) {
+    each(true, [&](auto pack, int column) {
       float values[VECTOR];
       unpack(pack, column, values);
       float factors[VECTOR];

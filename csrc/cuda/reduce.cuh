@@ -4,6 +4,14 @@
 
 constexpr int WARP = 32;
 
+// Gives each of LANES neighbouring threads their sum. The whole warp must call it.
+template <int LANES>
+TURNOUT_INLINE float lanes_sum(float value) {
+  static_assert(WARP % LANES == 0);
+  UNROLLED(step, 5) if (1 << step < LANES) value += __shfl_xor_sync(0xFFFFFFFFu, value, 1 << step);
+  return value;
+}
+
 // Gives every thread each of the N results. All threads of the block must call it.
 template <int THREADS, int N>
 TURNOUT_INLINE void reduce(float (&values)[N], auto combine) {

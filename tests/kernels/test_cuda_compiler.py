@@ -50,6 +50,7 @@ def programs(width, d_mlp, head_dim, vocabulary, *, llama, dtype=BF16, residual=
             CUDA.add(x, branch, dropout),
             CUDA.mlp(make(1, 8), up, up if llama else None, down, "swiglu" if llama else "gelu"),
             *CUDA.self_attention(qkv, rotation, Unattended(), None),
+            *(CUDA.normed_heads(qkv, *[NormWeights(make(head_dim), None, 1e-5, True)] * 2, rotation) if llama else ()),
         ]
         sum(output.sum() for output in outputs).backward()
         for cap in (None, 30.0):

@@ -82,7 +82,7 @@ FAULTS = {
         lambda: check_add_norm("cpu", 100, FP32),
     ),
     "last row": ("strip.cuh", "if (first + r < rows)", lambda: check_activation("cpu", 64, FP32)),
-    "last head": ("heads.cu", "if (strip.column >= HEADS * PART) return;", lambda: check_rope("cpu", 64, FP32)),
+    "last head": ("heads.cu", " < HEADS * PART", lambda: check_rope("cpu", 64, FP32)),
 }
 
 

@@ -118,6 +118,18 @@ def check_heads(device, head_dim, dtype, group=1, positions="learned", rows=9):
     assert_same_function(lambda kernels, qkv: kernels.self_attention(qkv, angles, Unattended(), None), [qkv], dtype)
 
 
+def check_normed_heads(device, head_dim, dtype, group=1, rotated=None, gains=None, rows=9):
+    draw, positions = random(device), torch.arange(2 * rows, device=device).view(2, -1)
+    angles = rotation(positions, rotated, magnitude=1.2) if rotated else None
+
+    def call(kernels, qkv, *gains):
+        return kernels.normed_heads(qkv, *(NormWeights(gain, None, 0.1, True) for gain in gains), angles)
+
+    assert_same_function(
+        call, [draw(dtype, 2, rows, 3, group + 2, head_dim), *draw(gains or dtype, 2, head_dim)], dtype
+    )
+
+
 def check_adamw(device, offset=0, rows=3):
     """Against `torch.optim`, over steps of which one is skipped. The weights start `offset` elements into memory."""
     draw, sizes = random(device), (1, 7, 768, 2**13, rows * 3001)
@@ -200,6 +212,9 @@ CASES = dict(
         case(check_heads, 128, BF16, group=4, positions="rope"),
         case(check_heads, 12, FP32, group=2, positions="rope"),
         case(check_heads, 5, FP32, group=3),
+        case(check_normed_heads, 128, BF16, group=4, rotated=128),
+        case(check_normed_heads, 256, FP32, group=2, rotated=64),
+        case(check_normed_heads, 32, BF16, gains=FP32),
         case(check_adamw),
         case(check_adamw, offset=1),
         case(check_cross_entropy, 50304, BF16, size=50257),

@@ -47,7 +47,11 @@ class SelfAttention(Layer):
 
     def heads(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor]:
         """The queries, keys and values for `attend`, for a subclass that changes them on their way there."""
-        query, key, value = unpack(self.qkv(x).unflatten(-1, self._packed))
+        qkv = self.qkv(x).unflatten(-1, self._packed)
+        if self.qk_norm == "head" and self._fuses_norms():
+            norms = self.query_norm.weights(), self.key_norm.weights()
+            return self.kernels.normed_heads(qkv, *norms, self.rotary.rotation(context))
+        query, key, value = unpack(qkv)
         if self.qk_norm == "head":
             query, key = self.query_norm(query), self.key_norm(key)
         elif self.qk_norm == "full":
@@ -63,6 +67,9 @@ class SelfAttention(Layer):
             mixed = self.attend(*self.heads(x, context), context)
         out: Tensor = self.out(mixed.flatten(2))
         return out
+
+    def _fuses_norms(self) -> bool:
+        return is_plain(self.query_norm, Norm) and is_plain(self.key_norm, Norm) and is_plain(self.rotary, Rotary)
 
 
 class MLP(Layer):

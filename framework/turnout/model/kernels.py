@@ -140,6 +140,16 @@ class Kernels(Options):
             return rotate(x, angles)
         return torch.cat([rotate(widen(x[..., :size]) * rotation.magnitude, angles).to(x.dtype), x[..., size:]], dim=-1)
 
+    def normed_heads(
+        self, qkv: Tensor, query: NormWeights, key: NormWeights, rotation: Rotation | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """`unpack`, then a norm of each query head and each key head, and then any rotary positions."""
+        queries, keys, values = unpack(qkv)
+        queries, keys = self.norm(queries, query), self.norm(keys, key)
+        if rotation is not None:
+            queries, keys = self.rope(queries, rotation), self.rope(keys, rotation)
+        return queries, keys, values
+
     def self_attention(self, qkv: Tensor, rotation: Rotation | None, attention: Attention, context: Context) -> Tensor:
         """From a projection that `unpack` reads, through any rotary positions, to attention's output."""
         if rotation is None:

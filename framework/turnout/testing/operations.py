@@ -52,13 +52,13 @@ class Inputs:
     def projection(self, inputs: int, outputs: int, bias: bool) -> Projection:
         return Projection(self(outputs, inputs, wide=True, scale=0.2), self(outputs, wide=True) if bias else None)
 
-    def norms(self) -> Iterator[tuple[str, NormWeights]]:
+    def norms(self, width: int = _WIDTH) -> Iterator[tuple[str, NormWeights]]:
         for name, shift, rms in (
             ("LayerNorm", True, False),
             ("LayerNorm without bias", False, False),
             ("RMSNorm", False, True),
         ):
-            yield name, NormWeights(self(_WIDTH, wide=True), self(_WIDTH, wide=True) if shift else None, 0.05, rms)
+            yield name, NormWeights(self(width, wide=True), self(width, wide=True) if shift else None, 0.05, rms)
 
     @property
     def context(self) -> Context:
@@ -118,6 +118,12 @@ def _rotations(make: Inputs) -> Iterator[tuple[str, Any]]:
 def _rope(kernels: Kernels, make: Inputs) -> Calls:
     for name, rotation in _rotations(make):
         yield name, kernels.rope(make(_BATCH, _LENGTH, 3, _HEAD), rotation)
+
+
+def _normed_heads(kernels: Kernels, make: Inputs) -> Calls:
+    for positions, rotation in (("no rotation", None), *_rotations(make)):
+        for (name, query), (_, key) in zip(make.norms(_HEAD), make.norms(_HEAD), strict=True):
+            yield f"{name}, {positions}", kernels.normed_heads(make(_BATCH, _LENGTH, 2, 5, _HEAD), query, key, rotation)
 
 
 def _self_attention(kernels: Kernels, make: Inputs) -> Calls:
@@ -187,7 +193,7 @@ def _adamw(kernels: Kernels, make: Inputs) -> Calls:
 OPERATIONS: dict[str, Callable[[Kernels, Inputs], Calls]] = {
     calls.__name__.removeprefix("_"): calls
     for calls in (
-        *(_linear, _norm, _dropout, _add, _add_norm, _activate, _mlp, _rope, _self_attention, _attention_backend),
-        *(_matmul, _logsumexp, _cross_entropy, _adamw),
+        *(_linear, _norm, _dropout, _add, _add_norm, _activate, _mlp, _rope, _normed_heads, _self_attention),
+        *(_attention_backend, _matmul, _logsumexp, _cross_entropy, _adamw),
     )
 }

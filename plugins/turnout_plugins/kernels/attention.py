@@ -61,8 +61,9 @@ def packed_attention_backward(
     return qkv.new_empty(qkv.shape)
 
 
-def _starts(mask: Mask) -> Tensor | None:
-    return None if mask.starts is None else mask.starts.contiguous()
+def _bounds(mask: Mask, query: Tensor) -> tuple[int, Tensor | None]:
+    starts = mask.without_window(query).starts
+    return mask.offset, None if starts is None else starts.contiguous()
 
 
 class _AttendPacked(torch.autograd.Function):
@@ -82,20 +83,20 @@ class _AttendPacked(torch.autograd.Function):
 class NativeAttention(AttentionBackend):
     """Turnout's own CPU kernel. `TorchAttention` is its reference."""
 
-    name = "native"
+    name, takes_windows = "native", True
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask) -> Attended:
         with torch.no_grad():
-            return attention(_dense(query), _dense(key), _dense(value), mask.offset, _starts(mask))
+            return attention(_dense(query), _dense(key), _dense(value), *_bounds(mask, query))
 
     def backward(
         self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, out: Tensor, lse: Tensor, mask: Mask
     ) -> Gradients:
         grad, query, key, value = _dense(grad), _dense(query), _dense(key), _dense(value)
-        return attention_backward(grad, query, key, value, out, lse.contiguous(), mask.offset, _starts(mask))
+        return attention_backward(grad, query, key, value, out, lse.contiguous(), *_bounds(mask, query))
 
     def attend_packed(self, qkv: Tensor, mask: Mask) -> Tensor:
-        out: Tensor = _AttendPacked.apply(_dense(qkv), mask.offset, _starts(mask))
+        out: Tensor = _AttendPacked.apply(_dense(qkv), *_bounds(mask, qkv))
         return out
 
 

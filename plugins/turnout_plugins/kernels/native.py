@@ -30,7 +30,7 @@ from turnout_plugins.kernels.activation import KINDS, Activate, ActivateAndProje
 from turnout_plugins.kernels.attention import NativeAttention
 from turnout_plugins.kernels.cpu.recording import record
 from turnout_plugins.kernels.norm import Add, AddNorm, Normalize
-from turnout_plugins.kernels.rope import Rotate, SplitHeads
+from turnout_plugins.kernels.rope import Heads, Rotate, SplitHeads, SplitNormedHeads, fuses_norms
 from turnout_plugins.kernels.support import Support
 
 
@@ -103,14 +103,19 @@ class Native(Kernels):
     def rope(self, x: Tensor, rotation: Rotation) -> Tensor:
         if not self._takes(x):
             return super().rope(x, rotation)
-        rotated: Tensor = Rotate.apply(x.contiguous(), rotation.positions.contiguous(), *rotation[1:])
+        rotated: Tensor = Rotate.apply(x.contiguous(), *_angles(rotation))
         return rotated
+
+    def normed_heads(self, qkv: Tensor, query: NormWeights, key: NormWeights, rotation: Rotation | None) -> Heads:
+        if not (self.support.gpu and self._takes(qkv) and fuses_norms(query, key, rotation)):
+            return super().normed_heads(qkv, query, key, rotation)
+        heads: Heads = SplitNormedHeads.apply(qkv.contiguous(), *_angles(rotation), query.gain, key.gain, key.eps)
+        return heads
 
     def self_attention(self, qkv: Tensor, rotation: Rotation | None, attention: Attention, context: Context) -> Tensor:
         if not self.support.gpu:
             return attention.packed(qkv if rotation is None else self.rope(qkv, rotation), context)
-        angles = (None, None, 1.0) if rotation is None else (rotation.positions.contiguous(), *rotation[1:])
-        query, key, value = SplitHeads.apply(qkv.contiguous(), *angles)
+        query, key, value = SplitHeads.apply(qkv.contiguous(), *_angles(rotation))
         return attention(query, key, value, context)
 
     def attention_backend(self) -> AttentionBackend:
@@ -133,6 +138,10 @@ class Native(Kernels):
     def _takes(self, x: Tensor) -> bool:
         """A block may hand its layers a dtype that is not the policy's."""
         return x.dtype in self.support.dtypes
+
+
+def _angles(rotation: Rotation | None) -> tuple[Tensor | None, Tensor | None, float]:
+    return (None, None, 1.0) if rotation is None else (rotation.positions.contiguous(), *rotation[1:])
 
 
 def _matmul_dtype(x: Tensor) -> torch.dtype:

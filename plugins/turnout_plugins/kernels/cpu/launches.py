@@ -38,7 +38,6 @@ class Launches:
         implement(device, attention.attention_backward, self.attention_backward)
         implement(device, attention.packed_attention, self.packed_attention)
         implement(device, attention.packed_attention_backward, self.packed_attention_backward)
-        implement(device, cross_entropy.logsumexp, self.logsumexp)
         implement(device, cross_entropy.cross_entropy, self.cross_entropy)
         implement(device, adamw.adamw, self.adamw)
 
@@ -156,9 +155,6 @@ class Launches:
         _require_one_dtype(grad, qkv, out)
         forward = (*_packed(qkv), *_problem(out, lse, offset, starts, qkv))
         self.library.call("attention_backward", *forward, *_heads(grad, qkv.shape[3] - 2), *_packed(grad_qkv))
-
-    def logsumexp(self, lse: Tensor, /, logits: Tensor, size: int, cap: float) -> None:
-        self.cross_entropy(lse, logits, size, cap, None, 0, None, None)
 
     def cross_entropy(
         self,

@@ -21,6 +21,8 @@ _WARP = 32
 _WORD = 16
 """Bytes in the widest access."""
 _STRIP_THREADS = 128
+_Angles = tuple[Maybe, Maybe, float]
+"""Positions, frequencies and magnitude."""
 
 
 class Machine(Protocol):
@@ -60,7 +62,8 @@ class Launches:
         implement(device, rope.rope, self.rope)
         implement(device, rope.split_heads, self.split_heads)
         implement(device, rope.join_heads, self.join_heads)
-        implement(device, cross_entropy.logsumexp, self.logsumexp)
+        implement(device, rope.split_normed_heads, self.split_heads)
+        implement(device, rope.join_normed_heads, self.join_normed_heads)
         implement(device, cross_entropy.cross_entropy, self.cross_entropy)
         implement(device, adamw.adamw, self.adamw)
 
@@ -114,48 +117,45 @@ class Launches:
         self, out: Tensor, /, x: Tensor, positions: Tensor, frequencies: Tensor, magnitude: float, inverse: bool
     ) -> None:
         packed = x if x.ndim == 5 else x[:, :, :, None]
-        self._move_heads(packed, [x, None, None], [out, None, None], positions, frequencies, magnitude, inverse)
+        self._move_heads(packed, [x, None, None], [out, None, None], (positions, frequencies, magnitude), inverse)
 
-    def split_heads(self, heads: Heads, /, qkv: Tensor, positions: Maybe, frequencies: Maybe, magnitude: float) -> None:
-        self._move_heads(qkv, [qkv, None, None], heads, positions, frequencies, magnitude, False)
+    # fmt: off
+    def split_heads(
+        self, heads: Heads, /, qkv: Tensor, positions: Maybe, frequencies: Maybe, magnitude: float,
+        query_gain: Maybe = None, key_gain: Maybe = None, eps: float = 0.0,
+    ) -> None:
+        angles, norms = (positions, frequencies, magnitude), (_aligned(query_gain), _aligned(key_gain), eps)
+        self._move_heads(qkv, [qkv, None, None], heads, angles, False, norms)
 
     def join_heads(
-        self,
-        qkv: Tensor,
-        /,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        positions: Maybe,
-        frequencies: Maybe,
+        self, qkv: Tensor, /, query: Tensor, key: Tensor, value: Tensor, positions: Maybe, frequencies: Maybe,
         magnitude: float,
     ) -> None:
-        self._move_heads(qkv, [query, key, value], [qkv, None, None], positions, frequencies, magnitude, True)
+        self._move_heads(qkv, [query, key, value], [qkv, None, None], (positions, frequencies, magnitude), True)
+
+    def join_normed_heads(
+        self, out: tuple[Tensor, Tensor], /, query: Tensor, key: Tensor, value: Tensor, qkv: Tensor, positions: Maybe,
+        frequencies: Maybe, magnitude: float, query_gain: Tensor, key_gain: Tensor, eps: float,
+    ) -> None:
+        (grad_qkv, shares), tokens = out, qkv.shape[:2].numel()
+        angles, inputs = (positions, frequencies, magnitude), (query, key, value, qkv)
+        gains = _aligned(query_gain), _aligned(key_gain)
+        packs, constants = _head_sizes(qkv, angles, 2, 1, *inputs, *gains)
+        grid, groups = _strips(self.machine(qkv.device), packs, tokens, summing=True, resident=5)
+        with _column_sums(grid.machine, shares.flatten(), groups, [shares]) as parts:
+            arguments = *inputs, *angles, tokens, *gains, eps, grad_qkv, *parts
+            grid.run("heads.cu", "join_normed_heads", constants, *arguments)
 
     def _move_heads(
-        self,
-        qkv: Tensor,
-        sources: Sequence[Maybe],
-        targets: Sequence[Maybe],
-        positions: Maybe,
-        frequencies: Maybe,
-        magnitude: float,
-        inverse: bool,
+        self, qkv: Tensor, sources: Sequence[Maybe], targets: Sequence[Maybe], angles: _Angles, inverse: bool,
+        norms: tuple[Maybe, Maybe, float] = (None, None, 0.0),
     ) -> None:
-        batch, length, kv_heads, slots, head_dim = qkv.shape
-        if positions is not None and (positions.shape != (batch, length) or head_dim % 2):
-            raise ValueError("rope takes one position for each token, and heads of an even size")
-        part, count, tokens = head_dim if positions is None else head_dim // 2, kv_heads * slots, batch * length
-        pairs = part if frequencies is None else len(frequencies)
-        if pairs > part:
-            raise ValueError(f"rope cannot rotate {pairs} pairs of features in heads of {head_dim}")
-        vector, at_once = _vector(math.gcd(part, pairs), *sources), 4 if positions is None else 2
-        inputs = *sources, positions, frequencies, magnitude, -1.0 if inverse else 1.0, tokens
-        grid, _ = _strips(self.machine(qkv.device), count * part // vector, _ceil(tokens, at_once), False, resident=6)
-        grid.run("heads.cu", "move_heads", (head_dim, vector, at_once, count, slots, pairs), *inputs, *targets)
-
-    def logsumexp(self, lse: Tensor, /, logits: Tensor, size: int, cap: float) -> None:
-        self.cross_entropy(lse, logits, size, cap, None, 0, None, None)
+        tokens, parts = qkv.shape[:2].numel(), 1 if angles[0] is None and norms[0] is None else 2
+        packs, constants = _head_sizes(qkv, angles, parts, at_once := 4 // parts, *sources, *norms[:2])
+        grid, _ = _strips(self.machine(qkv.device), packs, _ceil(tokens, at_once), summing=False, resident=6)
+        arguments = *sources, *angles, -1.0 if inverse else 1.0, tokens, *norms, *targets
+        grid.run("heads.cu", "move_heads", constants, *arguments)
+    # fmt: on
 
     def cross_entropy(
         self,
@@ -204,6 +204,19 @@ class Launches:
         grid.run("adamw.cu", "adamw", (vector, chunk), table, len(entries), *options, divisor, skipped)
 
 
+def _head_sizes(qkv: Tensor, angles: _Angles, parts: int, at_once: int, *read: Maybe) -> tuple[int, tuple[int, ...]]:
+    """The threads that share a token, and the template arguments of `Features`."""
+    (batch, length, kv_heads, slots, head_dim), (positions, frequencies, _) = qkv.shape, angles
+    if positions is not None and (positions.shape != (batch, length) or head_dim % 2):
+        raise ValueError("rope takes one position for each token, and heads of an even size")
+    part, heads = head_dim // parts, kv_heads * slots
+    pairs = part if frequencies is None else len(frequencies)
+    if pairs > part:
+        raise ValueError(f"rope cannot rotate {pairs} pairs of features in heads of {head_dim}")
+    vector = _vector(math.gcd(part, pairs), *read)
+    return heads * part // vector, (head_dim, vector, at_once, heads, slots, pairs)
+
+
 def _strips(machine: Machine, packs: int, rounds: int, summing: bool, resident: int = 8) -> tuple[Grid, int]:
     """A grid for `Strip`, and its number of groups: one for each round of rows, unless each must leave its sums."""
     tiles = _ceil(packs, _STRIP_THREADS)
@@ -235,6 +248,11 @@ def _vector(width: int, *tensors: Maybe) -> int:
     given = [tensor for tensor in tensors if tensor is not None]
     most = _WORD // min([tensor.itemsize for tensor in given])
     return math.gcd(most, width, *[tensor.data_ptr() // tensor.itemsize for tensor in given])
+
+
+def _aligned(tensor: Maybe) -> Maybe:
+    """For a kernel that cannot do with narrower accesses."""
+    return tensor if tensor is None or tensor.data_ptr() % _WORD == 0 else tensor.clone()
 
 
 def _threads(width: int, each: int, most: int) -> int:
