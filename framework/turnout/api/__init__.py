@@ -6,6 +6,7 @@ Most of these names import torch, so a plugin's hooks should need only `turnout.
 __lazy_modules__ = [
     "turnout.base.hardware",
     "turnout.base.internals",
+    "turnout.base.transfer",
     "turnout.contracts.architecture",
     "turnout.contracts.attention",
     "turnout.contracts.batch",
@@ -47,6 +48,7 @@ from turnout.base.hardware import Device, World
 from turnout.base.locations import cache_folder, shipped
 from turnout.base.progress import progress
 from turnout.base.storage import publish, reading, replacing, signature
+from turnout.base.transfer import on_host, to_device
 from turnout.contracts.architecture import Architecture
 from turnout.contracts.attention import Attention, AttentionBackend, unpack
 from turnout.contracts.batch import IGNORE, Batch, Context, Mask
@@ -229,6 +231,7 @@ __all__ = [
     "list_files",
     "load_tokenizer",
     "named_key",
+    "on_host",
     "open_prepared",
     "output_projection",
     "portion",
@@ -249,6 +252,7 @@ __all__ = [
     "signature",
     "split_branches",
     "sum_heads",
+    "to_device",
     "unpack",
     "widen",
     "write_windows",

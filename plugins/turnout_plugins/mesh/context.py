@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from turnout.api import AttentionBackend, Mask, widen
+from turnout.api import AttentionBackend, Mask, on_host, to_device, widen
 from turnout_plugins.mesh.exchange import Exchange
 
 
@@ -96,8 +96,9 @@ class ContextParallelAttention(AttentionBackend):
         """
         known: dict[object, Tensor] = self._starts.setdefault(starts, {})
         if (key := (rows.start, rows.stop, chunks)) not in known:
-            size = starts.shape[1] // 2
-            known[key] = torch.stack([(starts[:, rows] - index * size).clamp(0, size) for index in chunks]).sum(0)
+            size, own = starts.shape[1] // 2, on_host(starts)[:, rows]
+            counts = torch.stack([(own - index * size).clamp(0, size) for index in chunks]).sum(0)
+            known[key] = to_device(counts, starts.device)
         return known[key]
 
 

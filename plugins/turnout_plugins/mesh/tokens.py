@@ -1,12 +1,16 @@
-"""Cutting and padding batches. Padding repeats real inputs without their labels, so it adds nothing to any sum."""
+"""Cutting and padding batches. Padding repeats real inputs without their labels, so it adds nothing to any sum.
+
+The work is done on the host, which can then read the results, such as document starts, without waiting for a GPU.
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 
-from turnout.api import IGNORE, Batch
+from turnout.api import IGNORE, Batch, on_host, to_device
 
 
 def own_tokens(batch: Batch, cp: int, cp_rank: int, tp: int) -> Batch:
@@ -19,21 +23,22 @@ def own_tokens(batch: Batch, cp: int, cp_rank: int, tp: int) -> Batch:
     padded = length + -length % (tp if cp == 1 else cp * math.lcm(2, tp))
     if cp == 1 and padded == length:
         return batch
-    columns = torch.arange(padded, device=batch.tokens.device)
+    columns = torch.arange(padded)
     if cp > 1:
         chunks = columns.view(2 * cp, -1)
         columns = torch.cat([chunks[cp_rank], chunks[-1 - cp_rank]])
     real = columns.clamp(max=length - 1)
-    taken = batch.map(lambda tensor: tensor.index_select(1, real) if tensor.ndim > 1 else tensor)
-    return replace(taken, labels=taken.labels.masked_fill(columns >= length, IGNORE))
+    taken = batch.map(on_host).map(lambda tensor: tensor.index_select(1, real) if tensor.ndim > 1 else tensor)
+    taken = replace(taken, labels=taken.labels.masked_fill(columns >= length, IGNORE))
+    return taken.map(partial(to_device, device=batch.tokens.device))
 
 
 def equal_batches(batches: Sequence[Batch], count: int) -> list[Batch]:
     """The same samples as `count` micro-batches of one size."""
     present = [name for name, value in vars(batches[0]).items() if value is not None]
-    whole = Batch(**{name: torch.cat([getattr(batch, name) for batch in batches]) for name in present})
+    whole = Batch(**{name: torch.cat([on_host(getattr(batch, name)) for batch in batches]) for name in present})
     size = -(-len(whole) // count)
-    rows = torch.arange(count * size, device=whole.tokens.device)
+    rows = torch.arange(count * size)
     padded = whole.map(lambda tensor: tensor[rows.clamp(max=len(whole) - 1)])
     padded.labels[len(whole) :] = IGNORE
-    return padded.split(size)
+    return padded.map(partial(to_device, device=batches[0].tokens.device)).split(size)

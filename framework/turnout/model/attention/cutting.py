@@ -10,13 +10,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from turnout.base import internals
+from turnout.base.transfer import on_host
 from turnout.contracts.batch import Mask
 from turnout.model.attention.pieces import Piece, Segments, TokenRange
 
 Bounds = NDArray[np.int64]
 
 _known: WeakKeyDictionary[torch.UntypedStorage, dict[tuple[object, ...], list[Piece]]] = WeakKeyDictionary()
-"""Reading document starts makes the host wait for a GPU. This way it waits once a batch, not once a layer."""
+"""The pieces for each batch's document starts, which all layers share."""
+_captured: list[list[Piece]] = []
+"""Pieces whose memory a CUDA graph reads, and which must therefore outlive their place in the cache."""
 
 
 def cut(mask: Mask, query: Tensor, keys: int, *, slides: bool = False) -> list[Piece]:
@@ -30,16 +33,17 @@ def cut(mask: Mask, query: Tensor, keys: int, *, slides: bool = False) -> list[P
     if window is not None and slides and offset + queries <= keys:
         return [replace(piece, window=window) for piece in cut(replace(mask, window=None), query, keys)]
     if (starts := mask.starts) is None:
-        return (
-            _ranges(offset, queries, keys)
-            if window is None
-            else _window(batch, queries, keys, offset, window, query.device)
-        )
+        if window is None:
+            return _ranges(offset, queries, keys)
+        pieces = _window(batch, queries, keys, offset, window, query.device)
+        if query.is_cuda and torch.cuda.is_current_stream_capturing():
+            _captured.append(pieces)
+        return pieces
     version = None if starts.is_inference() else internals.tensor_version(starts)
     key = (starts.storage_offset(), starts.shape, starts.stride(), version, offset, keys, window)
     known = _known.setdefault(starts.untyped_storage(), {})
     if key not in known:
-        known[key] = _segments(starts.cpu().numpy().clip(min=0), keys, offset, window, starts.device)
+        known[key] = _segments(on_host(starts).numpy().clip(min=0), keys, offset, window, starts.device)
     return known[key]
 
 

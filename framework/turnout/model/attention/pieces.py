@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
+from turnout.base.transfer import to_device
+
 _WARP = 32
 
 
@@ -60,8 +62,9 @@ class Segments:
         bounds = np.concatenate([[0], lengths.cumsum()])
         shifts = firsts - step * bounds[:-1]
         whole = step == 1 and bounds[-1] == total and not shifts.any()
-        index = None if whole else torch.as_tensor(step * np.arange(bounds[-1]) + shifts.repeat(lengths), device=device)
-        return cls(lengths.tolist(), torch.as_tensor(bounds, dtype=torch.int32, device=device), index)
+        index = None if whole else torch.from_numpy(step * np.arange(bounds[-1]) + shifts.repeat(lengths))
+        sent = to_device(torch.from_numpy(bounds).int(), device)
+        return cls(lengths.tolist(), sent, None if index is None else to_device(index, device))
 
     @cached_property
     def longest(self) -> int:
