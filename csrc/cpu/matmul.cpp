@@ -18,7 +18,7 @@ struct Matrix {
   }
 };
 
-// `out = left @ right + bias`, or `out += left @ right` in fp32. `out` is contiguous.
+// `out = left @ right + bias`, or `out += left @ right`. `out` is contiguous.
 struct Matmul {
   Matrix left, right;
   Floats bias, out;
@@ -128,8 +128,9 @@ void run_step(const Matmul& p, const Step& step, const Step* next, const Strips&
     const Target soon = target.at(below, 0);
     Ahead ahead;
     left.fetch(ahead, below, coming);
-    if (soon.start_stride && soon.start != soon.data.as<float>()) {
-      ahead.add(soon.start, soon.start_stride * sizeof(float), coming, columns * sizeof(float));
+    if (soon.start_stride && soon.start.tagged != soon.data.tagged) {
+      const Index start_size = soon.start.element_size();
+      ahead.add(soon.start.as<char>(), soon.start_stride * start_size, coming, columns * start_size);
     }
     ahead.add(soon.data.as<char>(), soon.stride * size, coming, columns * size);
     if (next) fetch_share<T>(ahead, p.right, next->depth, next->columns, strip, strips);
@@ -157,7 +158,7 @@ void multiply_part(const Matmul& p, const Part& part, const Target& whole) {
       partial = Target::set(sums + step.rows.size() * (step.columns.begin - step.group.begin), step.columns.size());
     }
     if (!last) target.data = partial.data, target.stride = partial.stride;
-    if (!first) target.start = partial.data.as<float>(), target.start_stride = partial.stride;
+    if (!first) target.start = partial.data, target.start_stride = partial.stride;
     run_step<T>(p, step, &step == &steps.back() ? nullptr : &step + 1, left, target);
   }
 }
@@ -222,10 +223,10 @@ void matmul(const Matmul& p) {
     return parallel_rows(p.columns, p.depth + 1, [&](Index begin, Index end) { run(p, begin, end); });
   }
   static thread_local Scratch bias_memory, layer_memory;
-  Target whole = p.accumulate ? Target::add(p.out.as<float>(), p.columns) : Target{p.out, p.columns};
+  Target whole = p.accumulate ? Target::add(p.out, p.columns) : Target{p.out, p.columns};
   if (p.bias) {
-    whole.start = bias_memory.take<float>(p.columns);
-    convert(p.bias, Floats::of(whole.start), p.columns);
+    whole.start = Floats::of(bias_memory.take<float>(p.columns));
+    convert(p.bias, whole.start, p.columns);
   }
   const Grid grid = divide(p);
   const Index down = divide_up(p.rows, grid.height), across = divide_up(p.columns, grid.width);
@@ -248,7 +249,7 @@ void matmul(const Matmul& p) {
       const Target line = whole.at(row, 0);
       const float* parts = outputs + row * p.columns;
       for_vectors(p.columns, [line, parts, layers, area](Index i, int lanes) TURNOUT_LAMBDA {
-        Vec total = line.start ? load(line.start + i, lanes) : Vec{};
+        Vec total = line.start ? line.start.load(i, lanes) : Vec{};
         for (Index layer = 0; layer < layers; ++layer) total += load(parts + layer * area + i, lanes);
         line.data.store(i, total, lanes);
       });

@@ -66,8 +66,12 @@ void tile(Index column, Index end, Index words, const Left& left_rows, const Rig
       } while ((right += PANEL) != stop);
     }
 
+    auto start_from = [&](auto* data) TURNOUT_LAMBDA {
+      each(data + column, target.start_stride, [](Vec& x, auto* from) TURNOUT_LAMBDA { x += load(from); });
+    };
     if (target.start) {
-      each(target.start + column, target.start_stride, [](Vec& x, auto* from) TURNOUT_LAMBDA { x += load(from); });
+      PER_WORD<T> == 2 && target.start.is_bf16() ? start_from(target.start.as<BFloat16>())
+                                                 : start_from(target.start.as<float>());
     }
     auto store_as = [&](auto* data) TURNOUT_LAMBDA {
       each(data + column, target.stride, [](Vec& x, auto* to) TURNOUT_LAMBDA { store(to, x); });
@@ -141,7 +145,7 @@ void multiply(Index rows, Index columns, Index words, const Left& left, const Ri
   for (Index row = 0; row < rows; ++row) {
     Target line = target.at(row, whole);
     for_vectors(rest, [&](Index i, int lanes) TURNOUT_LAMBDA {
-      line.data.store(i, load(ragged + row * PANEL + i) + (line.start ? load(line.start + i, lanes) : Vec{}), lanes);
+      line.data.store(i, load(ragged + row * PANEL + i) + (line.start ? line.start.load(i, lanes) : Vec{}), lanes);
     });
   }
 }

@@ -41,14 +41,14 @@ struct Right {
 struct Target {
   Floats data;
   Index stride;
-  const float* start = nullptr;
+  Floats start{};
   Index start_stride = 0;
 
   static Target set(float* data, Index stride) { return {Floats::of(data), stride}; }
-  static Target add(float* data, Index stride) { return {Floats::of(data), stride, data, stride}; }
+  static Target add(Floats data, Index stride) { return {data, stride, data, stride}; }
+  static Target add(float* data, Index stride) { return add(Floats::of(data), stride); }
   Target at(Index row, Index column) const {
-    return {data + (row * stride + column), stride, start ? start + row * start_stride + column : nullptr,
-            start_stride};
+    return {data + (row * stride + column), stride, start + (row * start_stride + column), start_stride};
   }
 };
 

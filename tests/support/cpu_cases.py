@@ -201,9 +201,10 @@ def matmul(draw, dtype):
     for out in (torch.empty(rows, columns, dtype=dtype), torch.empty(rows, columns)):
         CPU.matmul(left, right, out)
         assert_close(out, expected, out.dtype, floor=1)
-    expected += total
-    CPU.matmul(left, right, total, add=True)
-    assert_close(total, expected, torch.float32, floor=1)
+    for out in (total.to(dtype, copy=True), total):
+        summed = expected + out
+        CPU.matmul(left, right, out, add=True)
+        assert_close(out, summed, out.dtype, floor=1)
 
 
 def draw_mask(draw, batch, queries, keys):

@@ -162,7 +162,7 @@ class Kernels(Options):
         return TorchAttention()
 
     def matmul(self, left: Tensor, right: Tensor, out: Tensor, *, add: bool = False) -> None:
-        """Write `left @ right` to `out`, outside autograd. `out` is fp32 or has their dtype; only fp32 is added to."""
+        """Write `left @ right` to `out`, or `add` it, outside autograd. `out` is fp32 or has their dtype."""
         if out.dtype == left.dtype:
             out.addmm_(left, right, beta=int(add))
         elif out.is_cuda:

@@ -94,7 +94,7 @@ class Launches:
     def matmul(self, _: None, /, left: Tensor, right: Tensor, out: Tensor, add: bool) -> None:
         _require_one_dtype(left, right)
         (rows, depth), (inner, columns) = left.shape, right.shape
-        if add or left.dtype == torch.float32:
+        if left.dtype == torch.float32:
             _require_one_dtype(_FP32, out)
         if depth != inner or out.shape != (rows, columns):
             raise ValueError(f"cannot multiply {tuple(left.shape)} by {tuple(right.shape)} into {tuple(out.shape)}")
