@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationInfo, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 
 from turnout.base.errors import UserError
 from turnout.base.storage import local_path
@@ -70,3 +70,11 @@ RecipePath = Annotated[Path, BeforeValidator(_path)]
 
 PathOrName = Annotated[str, BeforeValidator(_path_or_name)]
 """An absolute path if the value names something on disk, and otherwise the name as it was typed."""
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value or ()
+
+
+Patterns = Annotated[tuple[Annotated[str, Field(min_length=1, max_length=256)], ...], BeforeValidator(_listed)]
+"""Shell-style patterns of dotted names. One may be written without brackets."""

@@ -25,7 +25,9 @@ def output_projection(inputs: int, shape: ModelShape) -> Linear:
 def qkv_projection(shape: ModelShape) -> Linear:
     """The projection to queries, keys and values, in the layout that `unpack` reads."""
     outputs = (shape.n_heads + 2 * shape.n_kv_heads) * shape.head_dim
-    return Linear(shape.d_model, outputs, bias=shape.has_qkv_bias, std=shape.init_std)
+    projection = Linear(shape.d_model, outputs, bias=shape.has_qkv_bias, std=shape.init_std)
+    projection.packed = {"query": shape.group * shape.head_dim, "key": shape.head_dim, "value": shape.head_dim}
+    return projection
 
 
 def qk_norms(shape: ModelShape, kind: QkNormKind) -> tuple[Norm, Norm]:

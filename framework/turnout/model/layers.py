@@ -1,5 +1,6 @@
 """The layers that blocks are made of. Each owns its parameters, and leaves the computing to the run's kernels."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -42,6 +43,8 @@ class Linear(Layer, nn.Linear):
 
     adds_bias = True
     """Of the tensor-parallel ranks whose outputs are summed, only one adds it."""
+    packed: Mapping[str, int] | None = None
+    """If it is several projections in one: the name and size of each run of outputs, in an order that repeats."""
 
     def __init__(self, inputs: int, outputs: int, *, bias: bool, std: float) -> None:
         super().__init__(inputs, outputs, bias=bias)
