@@ -14,7 +14,7 @@ from turnout.recipe.recipe import load_recipe
 from turnout.training.assembly import assemble
 from turnout.training.plan import make_plan
 from turnout.training.step import train_step
-from turnout.training.validation import validation_loss
+from turnout.training.validation import validation_losses
 from turnout_plugins.optimizers.adamw import AdamW
 
 
@@ -126,7 +126,7 @@ def test_validation_loss_is_the_mean_over_every_token(tmp_path):
         context = model.context(batch)
         hidden = model.norm(model.transform(model.embed(batch.tokens, context), context, model.blocks.values()))
         total += F.cross_entropy(hidden[0] @ model.projection.T, batch.labels[0], reduction="sum").item()
-    loss = validation_loss(job.model, job.plan.data, World(), 4, torch.device("cpu"))
+    loss = validation_losses(job.model, job.plan, 4)["val_loss"]
     assert loss == pytest.approx(total / (len(tokens) - 1), rel=1e-6)
 
 
@@ -161,7 +161,7 @@ def test_metrics_have_a_line_for_each_step_and_validation_where_it_ran(recipe):
     summary = train(recipe, "data.val_fraction=0.1", "eval.every=3", quiet=True)
     lines = read_metrics(summary.run_dir)
     assert [line["step"] for line in lines] == list(range(1, 9))
-    assert set(lines[0]) == {"step", "loss", "grad_norm", "lr", "skipped", "loss_scale"}
+    assert set(lines[0]) == {"step", "tokens", "loss", "grad_norm", "lr", "skipped", "loss_scale"}
     assert [line["step"] for line in lines if "val_loss" in line] == [3, 6, 8]
     assert (summary.finished, summary.loss, summary.val_loss) == (True, lines[-1]["loss"], lines[-1]["val_loss"])
 

@@ -5,7 +5,7 @@ import math
 import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from turnout.base.hardware import World
@@ -21,7 +21,7 @@ from turnout.training.assembly import lay_out
 from turnout.training.plan import Plan, choose_precision
 from turnout.training.resume import with_saved_masks
 from turnout.training.sizing import check_fits, fitting_samples
-from turnout.training.validation import validation_loss
+from turnout.training.validation import VAL_LOSS, validation_losses
 
 _APPLICABLE = (
     *(f"data.{key}" for key in ("val", "val_fraction", "train", "mask_documents", "end_of_document")),
@@ -47,6 +47,8 @@ class Evaluation:
     seq_len: int
     step: int | None
     """Of the checkpoint. None for a Hugging Face model."""
+    sets: dict[str, float] = field(default_factory=dict)
+    """The loss of each named validation set."""
 
 
 def evaluate(model: str | Path, *overrides: str, nproc: int = 1) -> Evaluation:
@@ -71,8 +73,9 @@ def _evaluate_here(reference: str, overrides: Sequence[str]) -> Evaluation:
         gpt.step.fill_(opened.state.step if opened.state else 0)
         opened.model.check_parameters(parameters)
         opened.model.load(model.weights)
-        with progress("Evaluating", tokens, "tokens") if world.rank == 0 else nullcontext() as report:
-            loss = validation_loss(model, plan.data, plan.layout.data, _micro_batch(plan), plan.device.torch, report)
+        with progress("Evaluating", tokens, "tokens") if world.rank == 0 else nullcontext(lambda _: None) as report:
+            losses = validation_losses(model, plan, _micro_batch(plan), report=report)
+    loss = losses[VAL_LOSS]
     size = validation_bytes(plan.data)  # Only now has every id been checked.
     return Evaluation(
         val_loss=loss,
@@ -82,6 +85,7 @@ def _evaluate_here(reference: str, overrides: Sequence[str]) -> Evaluation:
         bytes=size,
         seq_len=plan.shape.seq_len,
         step=opened.state.step if opened.state else None,
+        sets={name: losses[f"{VAL_LOSS}/{name}"] for name in plan.data.validation_sets},
     )
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any
@@ -17,8 +17,9 @@ from turnout.data.cache import hash_of
 from turnout.data.masks import check_boundaries, find_markers
 from turnout.data.mixture import Mixture, turns
 from turnout.data.overlap import find_overlap
+from turnout.data.places import Bookmark, Reading
 from turnout.data.record import Findings, WholeHash
-from turnout.data.sources import Entry, blame, find_entries
+from turnout.data.sources import Entry, blame, find_entries, named_sets
 from turnout.data.span import MAX_SCANNED_TOKENS, Span, Survey, survey
 from turnout.recipe.recipe import Recipe
 
@@ -45,6 +46,10 @@ class Data:
     held_out: Sequence[Span] = ()
     """The validation data, without any source that is also named for training on purpose."""
     findings: Findings = field(default_factory=Findings)
+    validation_sets: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """For each name, which of `validation` have it."""
+    start: Bookmark = field(default_factory=Bookmark)
+    """Where a branch's parent left off."""
 
     @property
     def samples(self) -> int:
@@ -68,17 +73,20 @@ class Data:
         """What a checkpoint keeps about this data, as JSON values."""
         return {"train": self.fingerprint, "val": self.validation_fingerprint, **self.findings.record()}
 
-    def partitioner(self, ranks: World, state: dict[str, Any]) -> Partitioner:
+    def partitioner(self, ranks: World, state: dict[str, Any]) -> Mixture:
         """The recipe's partitioner on this data, for these data ranks. `state` is empty in a new run."""
         settings, build = self.recipe.settings, self.recipe.partitioner.options.build
-        sizes = [span.samples for span in self.train]
-        # Sources of one size would otherwise be shuffled alike.
-        seeds = [(settings.seed + (index << 40)) % 2**63 for index in range(len(sizes))]
-        orders = [
-            build(Sampling(size, settings.train.global_batch, seed, settings.data.shuffle), ranks, state)
-            for size, seed in zip(sizes, seeds, strict=True)
-        ]
-        return orders[0] if len(orders) == 1 else Mixture(orders, turns(self.weights), [0, *accumulate(sizes[:-1])])
+
+        def shuffle(number: int, samples: int) -> Partitioner:
+            # Sources of one size would otherwise be shuffled alike.
+            seed = (settings.seed + (number << 40)) % 2**63
+            return build(Sampling(samples, settings.train.global_batch, seed, settings.data.shuffle), ranks, state)
+
+        return self.reading.partitioner(shuffle)
+
+    @property
+    def reading(self) -> Reading:
+        return Reading(self.train, self.weights, self.recipe.settings.train.global_batch, self.start)
 
 
 def open_data(
@@ -151,6 +159,7 @@ def _open(recipe: Recipe, seq_len: int, of_model: Tokenizer | None, vocab_size: 
         validation_fingerprint=hash_of(scored)[:16] if scored else None,
         held_out=unseen,
         findings=Findings(train, _whole_hashes(entries, streams, surveys)),
+        validation_sets=named_sets(list(validation)),
     )
 
 

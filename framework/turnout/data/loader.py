@@ -29,6 +29,8 @@ _TOKENS_PER_READ = 2**17
 _READS_AHEAD = 3
 _SAMPLES_ORDERED_AT_ONCE = 2048
 """A call to a partitioner costs about the same for one sample as for this many."""
+_VALIDATION_BLOCK_TOKENS = 2**13
+"""Runs whose `seq_len` differs by a power of two then score the same tokens, as long as it is no more than this."""
 
 _Arrays = dict[str, NDArray[np.int64]]
 """The arguments of `Batch.from_windows`."""
@@ -63,19 +65,26 @@ def training_batches(
         yield batches
 
 
-def validation_batches(data: Data, *, ranks: World, size: int, device: torch.device) -> Iterator[Batch]:
+def validation_batches(
+    data: Data, *, ranks: World, size: int, device: torch.device, limit: int | None = None
+) -> Iterator[Batch]:
     """This data rank's share of the validation data. Over the ranks, every token is a label exactly once.
 
-    All ranks get the same number of batches, of one size up to `size`, padded with `IGNORE`.
+    All ranks get the same number of batches, of one size up to `size`, padded with `IGNORE`. With a `limit`, there
+    are only that many samples, in evenly spaced blocks.
     """
-    counts = [-(-span.labels // data.seq_len) for span in data.validation]
-    per_rank = -(-sum(counts) // ranks.size)
+    counts = [span.windows for span in data.validation]
+    chosen = min(sum(counts), limit or sum(counts))
+    block = max(1, _VALIDATION_BLOCK_TOKENS // data.seq_len)
+    blocks, spare = -(-chosen // block), (sum(counts) - chosen) // block
+    per_rank = -(-chosen // ranks.size)
     batches = -(-per_rank // size)
     rows = -(-per_rank // max(batches, 1))
 
     def read(numbers: range) -> _Arrays:
         samples = np.arange(numbers.start * rows, numbers.stop * rows) * ranks.size + ranks.rank
-        return _read(data, data.validation, counts, samples)
+        ids = samples + samples // block * spare // blocks * block
+        return _read(data, data.validation, counts, np.where(samples < chosen, ids, -1))
 
     return _read_ahead(read, batches, rows, data.seq_len, device)
 

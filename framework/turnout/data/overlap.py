@@ -31,7 +31,7 @@ def stretches(spans: Iterable[Span], lengths: Collection[int] | None = None) -> 
         for part in parts_of(span.stream):
             start, stop = max(span.start, part.start), min(span.stop, part.stop)
             if start < stop and (lengths is None or part.stop - part.start in lengths):
-                yield Stretch(part.name, _key(span.stream, part), start - part.start, stop - part.start)
+                yield Stretch(part.name, content_key(span.stream, part), start - part.start, stop - part.start)
 
 
 def parts_of(stream: TokenStream) -> Sequence[Part]:
@@ -66,7 +66,7 @@ def _lengths(spans: Sequence[Span]) -> set[int]:
     return {part.stop - part.start for span in spans for part in parts_of(span.stream)}
 
 
-def _key(stream: TokenStream, part: Part) -> str:
+def content_key(stream: TokenStream, part: Part) -> str:
     """The file's length, and a hash of its first, middle and last tokens."""
     length = part.stop - part.start
     size = min(length, _PROBE_TOKENS)

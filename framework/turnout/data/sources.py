@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import chain, count
 
 from turnout.base.errors import UserError
 from turnout.contracts.source import DataSource, TokenStream
@@ -52,6 +53,21 @@ def find_entries(recipe: Recipe, split: str) -> list[Entry]:
     return [_entry(f"data.{split}", *pair, recipe.registry) for pair in zip(nodes, listed, strict=True)]
 
 
+def named_sets(validation: Sequence[Entry]) -> dict[str, list[int]]:
+    """For each name, which of these have it. The tails of a mixture's sources are named after their files."""
+    sets: dict[str, list[int]] = {}
+    given = {entry.settings.name for entry in validation}
+    for index, entry in enumerate(validation):
+        name = entry.settings.name
+        if name is None and entry.key == "data.train" and len(validation) > 1:
+            stem = entry.settings.default_name
+            names = chain([stem], (f"{stem}-{number}" for number in count(2)))
+            name = next(name for name in names if name not in given and name not in sets)
+        if name is not None:
+            sets.setdefault(name, []).append(index)
+    return sets
+
+
 def _entry(key: str, node: Node, settings: SourceSettings, registry: Registry) -> Entry:
     options = {name: option for name, option in as_component(node).items() if name in (settings.model_extra or ())}
     with blame(node, key):
@@ -62,5 +78,5 @@ def _entry(key: str, node: Node, settings: SourceSettings, registry: Registry) -
             kind = claimant(settings.path, list_files(settings.path), options, registry)
     if settings.path is not None:
         options["path"] = Node(str(settings.path), node.origin, literal=True)
-    source = validate(kind, replace(node, content=options), key, [f"{key}.source", f"{key}.weight"])
+    source = validate(kind, replace(node, content=options), key, [f"{key}.source", f"{key}.weight", f"{key}.name"])
     return Entry(key, node, source, settings)

@@ -100,6 +100,11 @@ class Span:
     def samples(self) -> int:
         return self.labels // self.seq_len
 
+    @property
+    def windows(self) -> int:
+        """The samples, and a shorter one for any labels after them."""
+        return -(-self.labels // self.seq_len)
+
     def read(self, samples: NDArray[np.int64], length: int) -> Ids:
         """(len(samples), length): the first tokens of these samples."""
         offsets = self.start + samples * self.seq_len

@@ -24,6 +24,7 @@ from turnout.launch.watch import Watch
 from turnout.recipe.recipe import Recipe
 from turnout.training import resume
 from turnout.training.assembly import Job, assemble
+from turnout.training.clock import Clock
 from turnout.training.header import describe, remarks
 from turnout.training.health import Health
 from turnout.training.ledger import Ledger
@@ -67,7 +68,7 @@ def _train(job: Job, start: Start, may_write: Callable[[], bool], reporter: Repo
     ledger = Ledger(job, run_id, start.state, start.unrecorded, saver, journal)
     reporter.begin(range(start.first_line, start.steps.stop), plan.recipe.settings.train.steps, plan.step_tokens)
     with saver, StopRequest() as stop, Watch(plan, ledger, journal, stop) as watch, _memory_advice(plan):
-        run_steps(job, start.steps, ledger, stop.is_set)
+        run_steps(job, start.steps, ledger, Clock(plan.recipe.settings, rank, stop.is_set, setup))
         ledger.close(step := ledger.latest["step"], failed=False, idle=True)
         ledger.sum_up()
         summary = _summary(plan, job.parameters, ledger.latest, ledger.health, _speed(plan, journal, setup))

@@ -1,11 +1,15 @@
 """A recipe's `data` section."""
 
+import glob
 import re
+from itertools import takewhile
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_serializer, model_validator
 
 from turnout.contracts.options import Auto, Options, PathOrName, RecipePath
+
+_NAME = r"[\w.-]{1,64}"
 
 
 class SourceSettings(Options):
@@ -19,6 +23,21 @@ class SourceSettings(Options):
     """The plugin that reads it. By default, the one that knows the files."""
     weight: Annotated[float, Field(ge=1e-9, le=1e15)] | None = None
     """Its share of the samples, against the other weights. With no weights, shares follow sizes."""
+    name: str | None = None
+    """Its validation loss is also recorded as `val_loss/NAME`. Sources with one name count as one set."""
+
+    @property
+    def default_name(self) -> str:
+        """The last part of the path before any wildcard, without its extensions."""
+        parts = takewhile(lambda part: not glob.has_magic(part), self.path.parts if self.path else [str(self.source)])
+        return "_".join(re.findall(_NAME, list(parts)[-1].lstrip(".").partition(".")[0]))[:60] or "data"
+
+    @field_validator("name")
+    @classmethod
+    def _fit_for_a_key(cls, name: str | None) -> str | None:
+        if name is not None and not re.fullmatch(_NAME, name):
+            raise ValueError("a name has up to 64 letters, digits, dots, hyphens and underscores")
+        return name
 
     @field_validator("path", mode="before")
     @classmethod
@@ -55,7 +74,7 @@ class DataSettings(Options):
     """What a run reads."""
 
     train: Sources = ()
-    """Text, token files or a prepared folder: a path, `{path, source, weight, option...}`, or a list of these."""
+    """Text, token files or a prepared folder: a path, `{path, source, weight, name, option...}`, or a list of these."""
     val: Sources = ()
     """Held-out data, written in the same way but without weights."""
     val_fraction: Annotated[float, Field(ge=0, lt=1)] | None = None

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, PositiveFloat, field_validator
+from pydantic import Field, PositiveFloat, field_validator, model_validator
 
 from turnout.contracts.options import Auto, Options, PathOrName, RecipePath
 from turnout.contracts.shape import MlpKind, NormKind, PositionKind, QkNormKind, RopeScaling
@@ -13,6 +13,7 @@ Count = Annotated[int, Field(gt=0, le=4096)]
 Width = Annotated[int, Field(gt=0, le=2**20)]
 Length = Annotated[int, Field(gt=0, le=2**24)]
 Steps = Annotated[int, Field(gt=0, le=10**10)]
+Tokens = Annotated[int, Field(gt=0, le=10**17)]
 Interval = Annotated[int, Field(ge=0, le=10**10)]
 
 
@@ -99,6 +100,8 @@ class TrainSettings(Options):
     """Fail when this many steps in a row are skipped, not counting those that lower the loss scale."""
     timeout_seconds: Annotated[float, Field(ge=0, le=10**6)] | Auto = "auto"
     """Save and fail when no step ends for this long. 0 is never. `auto` is 1,800 on several ranks, and 0 on one."""
+    max_minutes: Annotated[float, Field(gt=0, le=10**7)] | None = None
+    """Save and stop once a launch has run this long. Leave room for one save before a queue's limit."""
 
     def timeout(self, ranks: int) -> float:
         return (1800.0 if ranks > 1 else 0.0) if self.timeout_seconds == "auto" else self.timeout_seconds
@@ -109,6 +112,8 @@ class EvalSettings(Options):
 
     every: Interval = 500
     """Steps between evaluations, or 0 for none. There is always one after the last step."""
+    max_tokens: Tokens | None = None
+    """Score at most this many tokens, the same ones each time. `turnout eval` scores them all."""
 
 
 class CheckpointSettings(Options):
@@ -118,6 +123,18 @@ class CheckpointSettings(Options):
     """Steps between checkpoints, or 0 for none. There is always one after the last step."""
     keep: Steps = 2
     """How many of the newest checkpoints to keep. A finished run's, and the last before a divergence, also stay."""
+    minutes: Annotated[float, Field(ge=0, le=10**7)] | None = 30.0
+    """Also save when this long has passed since the last save. 0 or null is never."""
+    keep_every: Interval = 0
+    """Save at each multiple of this step count, and never prune those checkpoints. 0 is none."""
+    keep_best: Interval = 0
+    """Save at each evaluation, and keep this many checkpoints with the lowest `val_loss`. `true` is 1."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_count(cls, values: object) -> object:
+        switched = isinstance(values, dict) and isinstance(values.get("keep_best"), bool)
+        return {**values, "keep_best": int(values["keep_best"])} if switched else values  # type: ignore[dict-item, index]
 
 
 class Settings(Options):

@@ -18,6 +18,7 @@ from turnout.checkpoints.pruning import Retention
 from turnout.checkpoints.saver import Saver, Snapshot
 from turnout.training import resume
 from turnout.training.assembly import Job
+from turnout.training.clock import SAVE, STOP
 from turnout.training.health import Health, SkipLimit
 from turnout.training.position import Position
 from turnout.training.step import PendingStep
@@ -55,6 +56,8 @@ class Ledger:
         """The line of the last step that was read."""
         self.stopping = False
         """Whether some rank has been asked to stop, and all ranks know it."""
+        self.save_wanted = False
+        """Whether all ranks know that a save is due by the clock."""
         self.halted, self.beats = False, 0
         self._job, self._run_id, self._saver, self._audience = job, run_id, saver, audience
         self._skips = SkipLimit(job.plan.recipe.settings.train.max_skipped_steps)
@@ -88,15 +91,17 @@ class Ledger:
             with self._lock:
                 if self._pending and self._pending[0][0] == step:
                     self._pending.popleft()
-                    self.latest, self._clock = outcome.metrics | {"step_seconds": now - self._clock}, now
-                    self.stopping |= outcome.stop
+                    counts = {"tokens": self._job.plan.tokens_through(step), "step_seconds": now - self._clock}
+                    self.latest, self._clock = outcome.metrics | counts, now
+                    self.stopping |= outcome.wishes >= STOP
+                    self.save_wanted |= bool(outcome.wishes & SAVE)
                     self.health.add(step, self.latest["loss"])
                     self._skips.add(self.latest)
                     self._unwritten.append(self.latest)
 
     def save(self, *, last: bool) -> None:
         """Start to save the latest step. After the `last`, nothing changes the weights."""
-        line = dict(self.latest)
+        line, self.save_wanted = dict(self.latest), False
         # Weights that give no finite loss must not be the ones that a resume finds.
         if not line or line["step"] == self._first or line["loss"] is None:
             return
@@ -173,7 +178,8 @@ class Ledger:
             self._saver.prune(self._retention())
 
     def _retention(self) -> Retention:
-        return Retention(self._job.plan.recipe.settings.checkpoint.keep, self.health.good_through)
+        settings = self._job.plan.recipe.settings.checkpoint
+        return Retention(settings.keep, self.health.good_through, settings.keep_every, settings.keep_best)
 
     def _snapshot(self, line: Metrics, *, copy: bool) -> Snapshot:
         job, plan = self._job, self._job.plan

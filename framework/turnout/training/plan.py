@@ -93,6 +93,9 @@ class Plan:
     def step_tokens(self) -> int:
         return self.recipe.settings.train.global_batch * self.shape.seq_len
 
+    def tokens_through(self, step: int) -> int:
+        return step * self.step_tokens
+
     @property
     def epochs(self) -> float:
         train = self.recipe.settings.train
@@ -160,6 +163,8 @@ def make_plan(
     for logger in recipe.loggers:
         logger.options.check()
     recipe, shape, data, origin = open_inputs(recipe, origin, open_data)
+    if recipe.settings.checkpoint.keep_best and data.train and not data.validation:
+        raise recipe.error("checkpoint.keep_best", "it goes by the validation loss. Set data.val or data.val_fraction.")
     if recipe.block.options.logit_cap() is not None and not recipe.loss.options.applies_cap:
         raise recipe.error(
             "loss",

@@ -7,7 +7,7 @@ from turnout.base.collective import from_all_ranks
 from turnout.base.errors import UserError
 from turnout.model.terms import Terms
 
-_TAKEN = frozenset({"step", "loss", "grad_norm", "lr", "skipped", "loss_scale", "step_seconds", "val_loss"})
+_TAKEN = frozenset({"step", "tokens", "loss", "grad_norm", "lr", "skipped", "loss_scale", "step_seconds", "val_loss"})
 
 
 class ReportedTerms:
@@ -22,7 +22,7 @@ class ReportedTerms:
         sums = self._terms.take()
         if self._names is None:
             self._names = sorted({name for names in from_all_ranks(list(sums)) for name in names})
-            if taken := _TAKEN.intersection(self._names):
+            if taken := [name for name in self._names if name.partition("/")[0] in _TAKEN]:
                 raise UserError(
                     f"A block or loss returns the term '{min(taken)}', a name that the metrics have. Rename it."
                 )

@@ -19,8 +19,8 @@ class Outcome:
     """What a step came to. It is the same on every rank."""
 
     metrics: dict[str, Any]
-    stop: bool
-    """Whether any rank was asked to stop."""
+    wishes: int
+    """The sum of all ranks' wishes to save or stop."""
 
 
 class PendingStep:
@@ -34,16 +34,16 @@ class PendingStep:
     def outcome(self) -> Outcome:
         if self._copied is not None:
             self._copied.synchronize()
-        (step, lr, loss_scale), (loss, grad_norm, skipped, stop, *terms) = self._known, self._numbers.tolist()
+        (step, lr, loss_scale), (loss, grad_norm, skipped, wishes, *terms) = self._known, self._numbers.tolist()
         metrics = {"step": step, "loss": finite(loss), "grad_norm": finite(grad_norm), "lr": lr}
         metrics |= {"skipped": bool(skipped), "loss_scale": loss_scale}
-        return Outcome(metrics | dict(zip(self._terms, map(finite, terms), strict=True)), bool(stop))
+        return Outcome(metrics | dict(zip(self._terms, map(finite, terms), strict=True)), int(wishes))
 
 
 def train_step(
-    job: Job, step: int, batch: Batch, stop: bool = False, updating: Callable[[], None] = lambda: None
+    job: Job, step: int, batch: Batch, wishes: int = 0, updating: Callable[[], None] = lambda: None
 ) -> PendingStep:
-    """Run a step on this data rank's samples. `stop` rides along on the step's reduction, so all ranks hear of it.
+    """Run a step on this data rank's samples. `wishes` ride along on the step's reduction, so all ranks hear them.
 
     Nothing writes to the weights before `updating` is called.
     """
@@ -61,12 +61,12 @@ def train_step(
 
     terms = job.terms.shares(like=share)
     sums = sum_over_ranks(
-        torch.stack([share, optimizer.squared_norm(grads), torch.full_like(share, stop), *terms.values()])
+        torch.stack([share, optimizer.squared_norm(grads), torch.full_like(share, wishes), *terms.values()])
     )
-    loss_sum, squared_norm, stops, *term_sums = sums
+    loss_sum, squared_norm, all_wishes, *term_sums = sums
     updating()
     grad_norm, skipped = optimizer.step(grads, squared_norm, lr)
-    numbers = [loss_sum / tokens, grad_norm, skipped, stops, *(total / tokens for total in term_sums)]
+    numbers = [loss_sum / tokens, grad_norm, skipped, all_wishes, *(total / tokens for total in term_sums)]
     return PendingStep(step, lr, loss_scale, torch.stack(numbers), list(terms))
 
 
