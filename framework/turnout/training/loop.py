@@ -77,7 +77,7 @@ def _evaluate(job: Job, ledger: Ledger, clock: Clock) -> None:
 
     def between_batches(tokens: int) -> None:
         ledger.beat()
-        if tokens and on_any_rank(clock.stops(), plan.device.torch):
+        if tokens < plan.data.validation_tokens and on_any_rank(clock.stops(), plan.device.torch):
             ledger.stopping = True
             raise _Abandoned
 

@@ -25,7 +25,7 @@ def validation_losses(
     """The mean loss over the validation data as `val_loss`, and over each named set as `val_loss/NAME`.
 
     With `max_tokens`, a source's loss is that of a fixed part of it, and still counts by the source's whole size.
-    Before each batch, `report` hears about how many tokens all ranks have done.
+    After each batch, `report` hears about how many tokens all ranks have done.
     """
     data, ranks, device = plan.data, plan.layout.data, plan.device.torch
     sizes = [span.labels for span in data.validation]
@@ -35,10 +35,12 @@ def validation_losses(
         # Several micro-batches a call keep a pipeline busy, and let sharded weights be gathered once for all of them.
         alone = replace(data, validation=[span])
         for batch in validation_batches(alone, ranks=ranks, size=8 * micro_batch, device=device, limit=limit):
-            report(done)
+            if done:
+                report(done)
             loss += model.forward(batch.split(micro_batch))
             tokens += (batch.labels != IGNORE).sum()
             done = min(done + ranks.size * batch.labels.numel(), data.validation_tokens)
+    report(data.validation_tokens)
     losses, counts = sum_over_ranks(sums).cpu().T
     means = losses / (counts / (plan.world.size // ranks.size))
     return {VAL_LOSS: _pooled(means, sizes, range(len(sizes)))} | {
