@@ -2,6 +2,7 @@
 precision: turnout/default
 mixin: auto
 block: turnout/optimized
+adapter: null
 mesh: turnout/fsdp
 partitioner: turnout/reserved
 loss: turnout/fused_crossentropy

@@ -36,6 +36,11 @@ def turnout_block() -> Iterable[Component]:
 
 
 @hookimpl
+def turnout_adapter() -> Iterable[Component]:
+    yield _component("lora", "A low-rank update of each projection", "adapters.lora:LoRA")
+
+
+@hookimpl
 def turnout_kernels() -> Iterable[Component]:
     yield _component("native", "Turnout's C++ and CUDA kernels", "kernels.native:Native")
     yield _component("reference", "Plain PyTorch", "kernels.reference:Reference", "torch")

@@ -24,6 +24,7 @@ __lazy_modules__ = [
     "turnout.contracts.schedule",
     "turnout.contracts.shape",
     "turnout.contracts.weight",
+    "turnout.model.adapter",
     "turnout.model.attention",
     "turnout.model.attention.pieces",
     "turnout.model.attention.piecewise",
@@ -39,6 +40,7 @@ __lazy_modules__ = [
     "turnout.model.mesh",
     "turnout.model.random",
     "turnout.model.selection",
+    "turnout.model.tuning",
 ]
 
 import turnout.base.internals as internals
@@ -81,6 +83,7 @@ from turnout.data.streams import Concatenation, MappedFile, TokenFile, release_p
 from turnout.data.text_cache import cached_documents, cached_text
 from turnout.data.text_source import find_documents
 from turnout.data.tokenizer import load_tokenizer
+from turnout.model.adapter import Adapter, AdapterBuilder, InputDropout, LowRank, ProjectionPart, Target
 from turnout.model.attention import TorchAttention
 from turnout.model.attention.pieces import Piece
 from turnout.model.attention.piecewise import PiecewiseAttention, repeat_heads, sum_heads
@@ -114,6 +117,7 @@ from turnout.model.local import LocalModel
 from turnout.model.mesh import Mesh, MeshBuilder
 from turnout.model.random import fold, named_key
 from turnout.model.selection import Select, WithKernels
+from turnout.model.tuning import cut_axes
 
 __all__ = [
     "DTYPES",
@@ -129,6 +133,8 @@ __all__ = [
     "ActivationKind",
     "AdamRates",
     "AdamState",
+    "Adapter",
+    "AdapterBuilder",
     "Architecture",
     "Attention",
     "AttentionBackend",
@@ -150,6 +156,7 @@ __all__ = [
     "Guess",
     "Head",
     "Ids",
+    "InputDropout",
     "Kernels",
     "Layer",
     "Layout",
@@ -159,6 +166,7 @@ __all__ = [
     "LoggerBuilder",
     "Loss",
     "LossBuilder",
+    "LowRank",
     "MappedFile",
     "Mask",
     "Mesh",
@@ -183,6 +191,7 @@ __all__ = [
     "Precision",
     "PrecisionPolicy",
     "Projection",
+    "ProjectionPart",
     "RawData",
     "RecipeKeys",
     "RecipePath",
@@ -202,6 +211,7 @@ __all__ = [
     "SelfAttention",
     "ShardedModel",
     "Split",
+    "Target",
     "TextFormat",
     "TokenFile",
     "TokenStream",
@@ -217,6 +227,7 @@ __all__ = [
     "cached_file",
     "cached_text",
     "content_hash",
+    "cut_axes",
     "decompressed",
     "divisors",
     "dropout_mask",

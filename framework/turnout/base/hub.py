@@ -39,6 +39,11 @@ class Repository:
                 raise UserError(f"There is no run or model at {reference}. Check the path.")
             self._name, self._revision = match["name"], match["revision"]
 
+    @property
+    def location(self) -> str:
+        """A reference to just these files, from any working folder, once one of them has been found."""
+        return str(self._folder.resolve()) if self._name is None else f"{self._name}@{self._revision}"
+
     def find(self, file: str) -> Path | None:
         """A file's path on this machine, or None if the model has no such file."""
         if self._name is None:

@@ -29,12 +29,17 @@ _LENGTH = 24
 
 
 def choose_block(settings: BlockSettings, registry: Registry) -> Choice[BlockBuilder]:
-    offer = registry.find("block", settings["name"])
+    return choose_component("block", settings, registry)
+
+
+def choose_component(kind: str, settings: Mapping[str, Any], registry: Registry) -> Choice[Any]:
+    """From a recipe's section as a checkpoint or an architecture gives it."""
+    offer = registry.find(kind, settings["name"])
     try:
         return Choice(offer, offer.load()(**{key: value for key, value in settings.items() if key != "name"}))
     except ValidationError as error:
         problem = error.errors()[0]
-        raise UserError(f"block.{problem['loc'][0]} cannot be {problem['input']!r:.60}. {problem['msg']}.") from None
+        raise UserError(f"{kind}.{problem['loc'][0]} cannot be {problem['input']!r:.60}. {problem['msg']}.") from None
 
 
 def without_kernels(settings: BlockSettings) -> dict[str, Any]:

@@ -8,7 +8,7 @@ list is no part of it. Format 1 had no index, and hashed each file whole.
 import hashlib
 import json
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -20,6 +20,7 @@ from pydantic_core import to_jsonable_python
 from turnout.base.errors import UserError
 from turnout.base.locks import ReadLock
 from turnout.base.storage import reading
+from turnout.checkpoints.adaptation import Adaptation
 from turnout.checkpoints.shards import Index, ShardReader
 from turnout.contracts.shape import ModelShape
 from turnout.contracts.tokenizer import Tokenizer
@@ -64,6 +65,8 @@ class State(BaseModel, frozen=True, defer_build=True):
     """The step's line, which reaches `metrics.jsonl` only after the save has begun and any evaluation has run."""
     health: dict[str, Any] = {}
     """How the loss has gone so far, to tell a divergence across resumes."""
+    adaptation: Adaptation | None = None
+    """If the run has an adapter."""
 
     @property
     def finished(self) -> bool:
@@ -89,6 +92,8 @@ class Checkpoint:
     manifest: Manifest
     lock: ReadLock
     """Keeps a live run from pruning it, until this object is gone or the lock is released."""
+    load_base: Callable[[Sequence[Weight]], None] | None = None
+    """Fills the frozen weights that a run with an adapter leaves out. `with_base` sets it."""
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -110,6 +115,10 @@ class Checkpoint:
 
     def load(self, shards: Sequence[Weight]) -> None:
         """Fill shards of weights or of optimizer state."""
+        if self.load_base is not None:
+            left_out = self.state.parameters.keys() - self._reader.tensors
+            self.load_base([shard for shard in shards if shard.name in left_out])
+            shards = [shard for shard in shards if shard.name not in left_out]
         self._reader.fill(shards)
 
     @cached_property

@@ -1,21 +1,79 @@
 """The model that a reference names, a run or a Hugging Face model, and the block that a recipe then runs."""
 
+import os
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from turnout.base.errors import UserError
 from turnout.base.storage import local_path
 from turnout.checkpoints.blocks import choose_block, computes_alike
+from turnout.checkpoints.format import Checkpoint, State, list_checkpoints
+from turnout.checkpoints.growth import with_rows
 from turnout.checkpoints.huggingface.importing import open_hugging_face
-from turnout.checkpoints.pretrained import Pretrained, is_run, open_run
+from turnout.checkpoints.merging import merged
+from turnout.checkpoints.pretrained import Pretrained, fingerprint_of, is_run, open_run
+from turnout.checkpoints.store import CheckpointStore
 from turnout.contracts.block import STANDARD_LAYOUT
 from turnout.recipe.recipe import Recipe
 from turnout.registry.discovery import Registry
+
+_FOR_THIS_RUN = "Put it back, or say where it or a copy is now: model.init_from=PATH"
+_FOR_ANOTHER_RUN = "Put it back, or start from what `turnout export RUN DIR model.init_from=PATH` writes."
 
 
 def open_pretrained(reference: str, registry: Registry | None = None) -> Pretrained:
     """The model that `model.init_from` names."""
     path = local_path(reference)
-    return Pretrained.of(open_run(path)) if is_run(path) else open_hugging_face(reference, registry)
+    return as_plain_model(open_run(path), registry) if is_run(path) else open_hugging_face(reference, registry)
+
+
+def as_plain_model(saved: Checkpoint, registry: Registry | None = None) -> Pretrained:
+    """A checkpoint to start from, with any adapter merged."""
+    if saved.state.adaptation is None:
+        return Pretrained.of(saved)
+    registry = registry or Registry.installed()
+    return merged(Pretrained.of(with_base(saved, None, registry, _FOR_ANOTHER_RUN)), registry)
+
+
+def with_base(saved: Checkpoint, named: str | None, registry: Registry, remedy: str = _FOR_THIS_RUN) -> Checkpoint:
+    """A checkpoint that loads all of its weights. One with an adapter finds its base where it was, or else at `named`."""
+    if (adaptation := saved.state.adaptation) is None or (base := adaptation.base) is None:
+        return saved
+    reference = base.location if named is None or is_same_reference(named, saved.state) else named
+    try:
+        model = _open_base(reference, base.fingerprint, registry)
+    except UserError as error:
+        raise UserError(
+            f"{saved.path} holds only an adapter, and needs the model that it was trained on, which was at "
+            f"{base.location}. {remedy}\n{error}"
+        ) from error
+    if (rows := saved.state.shape.vocab_size) > model.shape.vocab_size:
+        model = with_rows(model, rows)
+    found = adaptation.model_copy(update={"base": model.base})
+    return replace(saved, state=saved.state.model_copy(update={"adaptation": found}), load_base=model.load)
+
+
+def is_same_reference(named: str, state: State) -> bool:
+    """Whether a recipe's `model.init_from` is what a saved run's was."""
+    recorded = state.recipe["model"]["init_from"] or ""
+    # A path that no longer exists stays as it was typed, where the record has it in full.
+    gone = not os.path.isabs(named) and recorded.endswith(os.sep + os.path.normpath(named).lstrip("./"))  # noqa: PTH117
+    return recorded == named or gone
+
+
+def _open_base(reference: str, fingerprint: str, registry: Registry) -> Pretrained:
+    """Of a run's checkpoints, the one with this fingerprint is taken, and not the newest."""
+    if not Path(reference).is_dir() and Path(reference).is_absolute():
+        raise UserError(f"There is nothing at {reference}.")
+    for checkpoint in list_checkpoints(CheckpointStore(Path(reference)).checkpoints):
+        with suppress(OSError):
+            if fingerprint_of(checkpoint) == fingerprint:
+                reference = str(checkpoint)
+    model = open_pretrained(reference, registry)
+    if model.fingerprint != fingerprint:
+        raise UserError(f"{reference} holds another model.")
+    return model
 
 
 def with_block_for(model: Pretrained, recipe: Recipe, reference: str) -> Recipe:

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from turnout.base.hardware import World
+from turnout.checkpoints.adaptation import Adaptation, Base
 from turnout.checkpoints.blocks import STANDARD_BLOCK, BlockSettings, without_kernels
 from turnout.checkpoints.finding import newest_of_run
 from turnout.checkpoints.format import MANIFEST, Checkpoint, State, digest
@@ -27,6 +28,8 @@ class Pretrained:
     tokenizer: Tokenizer | None
     fingerprint: str
     """Tells this model from others wherever it lies."""
+    location: str
+    """From which just this model opens again: a folder, one checkpoint of a run, or `name@commit`."""
     check_parameters: Callable[[Collection[str]], None]
     """Raises `UserError` unless these are the names of its parameters."""
     load: Callable[[Sequence[Weight]], None]
@@ -39,21 +42,34 @@ class Pretrained:
     """One that computes it."""
     block_is_exact: bool = False
     """Whether those are just the options that decide the logits, as an architecture gives them."""
+    adaptation: Adaptation | None = None
+    """If its parameters include those of an adapter, which `merged` folds away."""
+
+    @property
+    def base(self) -> Base | None:
+        """Where a run that starts here, and has an adapter, finds its frozen weights again."""
+        return self.adaptation.base if self.adaptation else Base(location=self.location, fingerprint=self.fingerprint)
 
     @staticmethod
     def of(saved: Checkpoint, fingerprint: str | None = None) -> "Pretrained":
-        fingerprint = fingerprint or digest(saved.path / MANIFEST)[:16]
+        fingerprint = fingerprint or fingerprint_of(saved.path)
         state = saved.state
         block = STANDARD_BLOCK if state.block_layout == STANDARD_LAYOUT else without_kernels(state.recipe["block"])
         return Pretrained(
             state.shape,
             saved.tokenizer,
             fingerprint,
+            str(saved.path.resolve()),
             saved.check_parameters,
             saved.load,
             carried=saved.carried,
             block=block,
+            adaptation=state.adaptation,
         )
+
+
+def fingerprint_of(checkpoint: Path) -> str:
+    return digest(checkpoint / MANIFEST)[:16]
 
 
 def is_run(path: Path) -> bool:

@@ -107,7 +107,7 @@ class ShardReader:
     """
 
     def __init__(self, folder: Path, index: Index) -> None:
-        self._folder, self._index = folder, index
+        self._folder, self._index, self.tensors = folder, index, index.tensors.keys()
         self._shapes = [
             tuple(map(max, zip(*(region.end for region in layout.values()), strict=True))) for layout in index.layouts
         ]

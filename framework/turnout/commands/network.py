@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from turnout.checkpoints.merging import merged
 from turnout.commands.opening import Opened
 from turnout.contracts.block import STANDARD_LAYOUT
 from turnout.contracts.weight import Weight
@@ -31,6 +32,7 @@ def load_network(opened: Opened) -> Network:
     give_memory(gpt.requires_grad_(False), allocate)
     gpt.step.fill_(opened.state.step if opened.state else 0)
     weights = [Weight(name, tuple(values.shape), values, (0,) * values.ndim) for name, values in gpt.named_parameters()]
-    opened.model.check_parameters([weight.name for weight in weights])
-    opened.model.load(weights)
+    model = merged(opened.model, recipe.registry)
+    model.check_parameters([weight.name for weight in weights])
+    model.load(weights)
     return Network(gpt.eval(), gpt.projection.to(precision.compute), block)

@@ -13,8 +13,8 @@ import torch
 from turnout.base.errors import UserError
 from turnout.base.hardware import Device, World, find_device
 from turnout.checkpoints.blocks import without_kernels
-from turnout.checkpoints.format import State
-from turnout.checkpoints.origin import open_pretrained, with_block_for
+from turnout.checkpoints.format import Checkpoint, State
+from turnout.checkpoints.origin import open_pretrained, with_base, with_block_for
 from turnout.checkpoints.pretrained import Pretrained, is_run, open_run
 from turnout.contracts.shape import ModelShape
 from turnout.recipe.document import Node, Origin, read_override
@@ -24,6 +24,7 @@ from turnout.recipe.sizes import model_sizes
 from turnout.registry.discovery import Registry
 
 _ALWAYS_APPLICABLE = ("device", "precision", "block", "plugins", "model.seq_len", "data.tokenizer")
+_INIT_FROM = "model.init_from"
 _RECORDED_DATA = ("train", "val", "val_fraction", "mask_documents", "end_of_document")
 
 
@@ -43,8 +44,9 @@ def open_model(reference: str, overrides: Sequence[str], applicable: Collection[
     """A run or a Hugging Face model. `applicable` are the keys and sections, beyond the usual, that may be set."""
     state = None
     if is_run(Path(reference)):
-        saved = open_run(Path(reference), world if world.size > 1 else None)
+        saved = with_named_base(open_run(Path(reference), world if world.size > 1 else None), overrides)
         model, state = Pretrained.of(saved), saved.state
+        applicable = [*applicable, *base_keys(state)]
     else:
         model = open_pretrained(reference, registry_for(overrides))
     # Compiling takes longer than most evaluations.
@@ -68,9 +70,27 @@ def open_model(reference: str, overrides: Sequence[str], applicable: Collection[
     return Opened(model, state, recipe, device, ModelShape(**model_sizes(recipe, model.shape)))
 
 
+def with_named_base(saved: Checkpoint, overrides: Sequence[str]) -> Checkpoint:
+    """A checkpoint with its base, if it needs one. `model.init_from` says where that has moved to."""
+    if not base_keys(saved.state):
+        return saved
+    named = load_recipe(BASE, _setting(_INIT_FROM, overrides)).settings.model.init_from
+    with naming_plugins(saved.state, overrides):
+        return with_base(saved, named, registry_for(overrides))
+
+
+def base_keys(state: State) -> list[str]:
+    """The overrides that apply only to a run whose checkpoints leave its base out."""
+    return [_INIT_FROM] if state.adaptation and state.adaptation.base else []
+
+
+def _setting(key: str, overrides: Sequence[str]) -> list[str]:
+    return [override for override in overrides if given_keys([override]).keys() == {key}]
+
+
 def registry_for(overrides: Sequence[str]) -> Registry:
     """The installed plugins, and those that the overrides name."""
-    naming = [override for override in overrides if given_keys([override]).keys() == {"plugins"}]
+    naming = _setting("plugins", overrides)
     return load_recipe(BASE, naming).registry if naming else Registry.installed()
 
 
@@ -100,7 +120,8 @@ def _recorded(state: State) -> dict[str, Any]:
     recipe = state.recipe
     block = without_kernels(recipe["block"])
     data = {key: recipe["data"][key] for key in _RECORDED_DATA if key in recipe["data"]}
-    return {"seed": recipe["seed"], "block": block, "precision": recipe["precision"], "data": data}
+    recorded = {"seed": recipe["seed"], "block": block, "precision": recipe["precision"], "data": data}
+    return recorded | ({"adapter": state.adaptation.adapter} if state.adaptation else {})
 
 
 def _suits(state: State, device: Device) -> bool:

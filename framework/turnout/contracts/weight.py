@@ -20,7 +20,9 @@ class Weight:
     owned: bool = True
     """Of the ranks that hold the same shard, exactly one owns it: that one counts it and saves it."""
     trainable: bool = True
-    """False for a parameter that its module froze. Its gradient is zero, and no optimizer may move it."""
+    """False for a parameter that its module or the recipe froze. Its gradient is zero, and no optimizer may move it.
+
+    One that the recipe froze may be stored in the narrower dtype that its parameter had on the meta device."""
 
     def part(self, whole: Tensor) -> Tensor:
         """This rank's shard of a tensor that has the whole parameter's shape."""

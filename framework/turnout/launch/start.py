@@ -11,7 +11,9 @@ from turnout.base.errors import UserError
 from turnout.base.hardware import World
 from turnout.checkpoints.finding import newest_whole
 from turnout.checkpoints.format import Checkpoint, State, checkpoint_name, list_checkpoints
+from turnout.checkpoints.origin import as_plain_model
 from turnout.checkpoints.pretrained import Pretrained, is_run, open_run
+from turnout.checkpoints.pruning import keep_as_base
 from turnout.launch.folder import RunFolder
 from turnout.recipe.recipe import Recipe
 from turnout.training import resume
@@ -48,7 +50,10 @@ def open_origin(recipe: Recipe, saved: Checkpoint | None, world: World) -> Itera
         return
     checkpoint = open_run(Path(named), world)
     try:
-        yield Pretrained.of(checkpoint)
+        origin = as_plain_model(checkpoint, recipe.registry)
+        if recipe.adapter is not None and world.rank == 0:
+            keep_as_base(checkpoint, recipe.settings.run_dir)
+        yield origin
     finally:
         checkpoint.lock.release()
 

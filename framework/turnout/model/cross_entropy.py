@@ -4,13 +4,16 @@ Each chunk's logits are turned into their gradient in place and multiplied out a
 ready when the forward pass ends and no matmul is done twice.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from turnout.contracts.loss import Head
+from turnout.contracts.batch import IGNORE
+from turnout.contracts.block import Output
+from turnout.contracts.loss import Head, Loss
 from turnout.model.functions import gradient_dtype
 from turnout.model.kernels import Kernels
 
@@ -65,6 +68,21 @@ class CrossEntropy:
         del logits, buffer
         loss = torch.cat(losses).sum()
         return loss, grad_hidden, None if grad_weight is None else grad_weight.to(gradient_dtype(weight))
+
+
+def on_labeled(loss: Loss, hidden: Tensor, head: Head, labels: Tensor, grad: Tensor | None) -> Tensor | Output:
+    """Any loss, with no logits computed for the tokens that have no label."""
+    rows = (labels != IGNORE).nonzero().squeeze(1)
+    if not len(rows):  # One token stays, so that the backward pass and any collectives run as on the other ranks.
+        rows = rows.new_zeros(1)
+    returned = loss(hidden.index_select(0, rows), head, labels[rows], grad)
+    if isinstance(returned, Tensor):
+        return returned
+
+    def in_place(terms: Mapping[str, Tensor] | None) -> dict[str, Tensor]:
+        return {name: term.new_zeros(len(labels)).index_put((rows,), term) for name, term in (terms or {}).items()}
+
+    return Output(returned.x, in_place(returned.losses), in_place(returned.figures))
 
 
 class _EarlyGradients(torch.autograd.Function):

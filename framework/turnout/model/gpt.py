@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from turnout.contracts.loss import Head, LossBuilder
 from turnout.contracts.precision import Precision
 from turnout.contracts.shape import ModelShape
 from turnout.model.block import BlockBuilder
-from turnout.model.cross_entropy import CrossEntropy
+from turnout.model.cross_entropy import CrossEntropy, on_labeled
 from turnout.model.embedding import Embedding
 from turnout.model.layers import use_kernels
 from turnout.model.selection import WithKernels
@@ -30,6 +31,8 @@ class GPT(nn.Module):
 
     step: Tensor
     """What blocks get as `context.step`."""
+    skips_unlabeled = False
+    """Whether the loss gets only the tokens that have a label. Counting them makes the host wait for a GPU."""
 
     def __init__(
         self,
@@ -100,6 +103,8 @@ class GPT(nn.Module):
         Outside autograd it is plain cross-entropy, so that no loss plugin can change a validation loss.
         """
         loss = self.loss if torch.is_grad_enabled() else CrossEntropy.on(self._validation_kernels, normed.device.type)
+        if self.skips_unlabeled:
+            loss = partial(on_labeled, loss)
         hidden = normed.flatten(0, 1).to(self.precision.compute)
         return self.terms.gather(loss(hidden, head, labels.flatten(), grad), context, grad)
 

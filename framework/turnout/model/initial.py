@@ -18,6 +18,7 @@ from turnout.model.block import BlockBuilder
 from turnout.model.gpt import GPT
 from turnout.model.layers import Normal
 from turnout.model.random import fold, named_key
+from turnout.model.tuning import UNTUNED, Tuning
 
 _QUANTILE_BITS = 16
 _CHUNK = {"cpu": 2**17, "cuda": 2**24}
@@ -32,10 +33,13 @@ def model_on_meta(
     loss: LossBuilder,
     device: torch.device,
     seed: int = 0,
+    tuning: Tuning = UNTUNED,
 ) -> GPT:
     """A model whose parameters have no memory yet, and whose buffers are on the device."""
     with parameters_on_meta(seed):
         model = GPT(shape, precision, block, attention, loss)
+        tuning.apply(model, precision, block.runs_on)
+    tuning.check(model)
     place_buffers(model, device)
     return model
 

@@ -25,15 +25,19 @@ class LocalModel(ShardedModel):
             Weight(
                 name,
                 tuple(meta.shape),
-                torch.empty(meta.shape, device=device),
+                torch.empty(meta.shape, dtype=meta.dtype, device=device),
                 (0,) * meta.ndim,
                 trainable=meta.requires_grad,
             )
             for name, meta in model.named_parameters()
         ]
         stored = {weight.name: weight.values for weight in self.weights}
-        give_memory(model, lambda name, _: stored[name].to(model.precision.parameter))
+        dtype = model.precision.parameter
+        copied = {name: values for name, values in stored.items() if values.dtype == torch.float32 != dtype}
+        give_memory(model, lambda name, _: stored[name].to(dtype) if name in copied else stored[name])
         self._parameters = list(model.parameters())
+        self._copies: list[Tensor] = [model.get_parameter(name) for name in copied]
+        self._originals = list(copied.values())
         if model.precision.reduction == torch.float32:
             # Kernels that can write a gradient in fp32 then do so, and it is never cast.
             for parameter in self._parameters:
@@ -62,9 +66,9 @@ class LocalModel(ShardedModel):
 
     @torch.no_grad()
     def refresh(self) -> None:
-        """Bring the working copies up to date. In fp32 they are the weights themselves."""
-        if self.model.precision.parameter != torch.float32:
-            internals.foreach_copy_(list(self._parameters), [weight.values for weight in self.weights])
+        """Bring the working copies up to date. A weight that is used as it is stored has none."""
+        if self._copies:
+            internals.foreach_copy_(self._copies, self._originals)
 
     def _set_mode(self, *, training: bool) -> None:
         # Visiting every module costs a small model a few percent of its step.

@@ -23,6 +23,7 @@ from turnout.model.gpt import autocast
 from turnout.model.initial import give_memory, parameters_on_meta
 from turnout.model.kernels import Kernels
 from turnout.model.layers import use_kernels
+from turnout.model.tuning import Tuning
 
 _LENGTH = 8
 _LARGE = 2**24
@@ -34,6 +35,8 @@ _KEYS = frozenset(field.name for field in fields(ModelShape))
 class BlockCost:
     parameters: int
     trainable: int
+    fixed: int
+    """Those that the recipe froze, which are stored only in the dtype in which they are used."""
     flops: int
     """The matmuls of one token's forward and backward pass, with causal attention counted at half."""
     kept: int
@@ -41,17 +44,22 @@ class BlockCost:
 
 
 def probe_blocks(
-    builder: BlockBuilder, shape: ModelShape, precision: Precision
+    builder: BlockBuilder, shape: ModelShape, precision: Precision, tuning: Tuning
 ) -> tuple[list[BlockCost], frozenset[str]]:
     """Each layer's cost, and the fields of the shape that any of them read."""
     counter, read = _Counter(shape.seq_len), set[str]()
     costs: dict[object, BlockCost] = {}
     found = []
-    for layer, block in enumerate(
-        _build(builder, _watched(shape, read), list(map(shape.window_of, range(shape.n_layers))), counter)
-    ):
+    blocks = _build(builder, _watched(shape, read), list(map(shape.window_of, range(shape.n_layers))), counter)
+    model, kernels = nn.ModuleDict({"blocks": nn.ModuleList(blocks)}), _CountedProjections(count=counter.add)
+    use_kernels(model, kernels)
+    frozen = {parameter for name, parameter in model.named_parameters() if tuning.freezes(name)}
+    with parameters_on_meta():
+        tuning.apply(model, precision, kernels)
+    for layer, block in enumerate(blocks):
         sizes = tuple((name, p.numel(), p.requires_grad) for name, p in block.named_parameters())
         total, trainable = sum(size for _, size, _ in sizes), sum(size for _, size, learns in sizes if learns)
+        fixed = sum(parameter.numel() for parameter in block.parameters() if parameter in frozen)
         if (kind := sizes if total > _LARGE else layer) not in costs:
             try:
                 flops, kept = _per_token(block, shape, precision, counter)
@@ -59,7 +67,7 @@ def probe_blocks(
                 # It may need real weights or whole samples. Take each parameter as a matrix's, and each key as read.
                 flops, kept = 6 * (total + shape.seq_len * shape.d_model), 64 * shape.d_model
                 read |= _KEYS
-            costs[kind] = BlockCost(total, trainable, flops, kept)
+            costs[kind] = BlockCost(total, trainable, fixed, flops, kept)
         found.append(costs[kind])
     return found, frozenset(read & _KEYS)
 
@@ -98,7 +106,6 @@ def _per_token(block: nn.Module, shape: ModelShape, precision: Precision, counte
                 name,
                 (torch.zeros(buffer.shape, dtype=buffer.dtype) if buffer.is_meta else buffer).to(dtype=dtype),
             )
-    use_kernels(block, _CountedProjections(count=counter.add))
     length = min(_LENGTH, shape.seq_len)
     (flops, kept), (more_flops, more_kept) = (
         _run(block, (n, length, shape.d_model), precision, counter) for n in (1, 2)
@@ -172,7 +179,7 @@ class _Matmuls(internals.OperatorMode):
         result, aten = operator(*args, **kwargs or {}), torch.ops.aten
         if operator.overloadpacket in (aten.mm, aten.bmm, aten.mv, internals.grouped_mm):
             self._count(6 * result.numel() * args[0].shape[-1])
-        elif operator.overloadpacket in (aten.addmm, aten.baddbmm):
+        elif operator.overloadpacket in (aten.addmm, aten.addmm_, aten.baddbmm):
             self._count(6 * result.numel() * args[1].shape[-1])
         elif operator.overloadpacket is aten.convolution:
             self._count(6 * result.numel() * math.prod(args[1].shape[1:]))

@@ -16,6 +16,7 @@ from turnout.contracts.options import Options, locate
 from turnout.contracts.partitioner import PartitionerBuilder
 from turnout.contracts.precision import PrecisionPolicy
 from turnout.contracts.schedule import Schedule
+from turnout.model.adapter import AdapterBuilder
 from turnout.model.block import BlockBuilder
 from turnout.model.mesh import MeshBuilder
 from turnout.model.selection import WithKernels
@@ -29,7 +30,7 @@ from turnout.registry.kernels import candidates
 Chosen = TypeVar("Chosen", bound=Options, covariant=True)
 
 SINGLE_KINDS = ("precision", "block", "mesh", "partitioner", "loss", "optimizer", "schedule")
-"""The kinds of which a recipe names exactly one. A mixin may be `auto`, loggers are a list, and data names sources."""
+"""The kinds of which a recipe names exactly one. Others may be `auto`, absent or a list, and data names sources."""
 RECORD = "resolved"
 """The key under which a run's `recipe.yaml` records what was found. It sets nothing."""
 
@@ -56,6 +57,7 @@ class Recipe:
     settings: Settings
     precision: Choice[PrecisionPolicy]
     block: Choice[BlockBuilder]
+    adapter: Choice[AdapterBuilder] | None
     mesh: Choice[MeshBuilder]
     partitioner: Choice[PartitionerBuilder]
     loss: Choice[LossBuilder]
@@ -80,9 +82,17 @@ class Recipe:
             "plugins": list(self.plugins),
             **self.settings.model_dump(mode="json"),
             **{kind: getattr(self, kind).to_dict() for kind in SINGLE_KINDS},
+            "adapter": self.adapter.to_dict() if self.adapter else None,
             "mixin": {key: node.plain() for key, node in as_component(self._find("mixin")).items()},
             "logger": [logger.to_dict() for logger in self.loggers],
         }
+
+    def also_training(self, patterns: Sequence[str]) -> Recipe:
+        """With these in place of an `adapter.also_train` that is `auto`."""
+        if self.adapter is None or self.adapter.options.also_train != "auto":
+            return self
+        options = self.adapter.options.model_copy(update={"also_train": tuple(patterns)})
+        return replace(self, adapter=replace(self.adapter, options=options))
 
     def names(self, kind: str) -> bool:
         """Whether a component was chosen by name, and not left to the base recipe."""
@@ -112,12 +122,14 @@ def load_recipe(reference: str | Path, overrides: Sequence[str] = (), between: S
     entries = {"run_dir": Node(f"runs/{path.stem}", tree.origin), **tree.content}
     plugins, registry = _load_plugins(entries.pop("plugins"))
     choices = {kind: choose(kind, entries.pop(kind), registry) for kind in SINGLE_KINDS}
+    section = entries.pop("adapter")
+    adapter = None if section.plain() is None else choose("adapter", section, registry)
     loggers = tuple(choose("logger", node, registry) for node in as_list(entries.pop("logger")))
-    known = [*SINGLE_KINDS, "mixin", "logger", "plugins", "extends"]
+    known = [*SINGLE_KINDS, "adapter", "mixin", "logger", "plugins", "extends"]
     known += [key for kind, choice in choices.items() for key in key_paths(type(choice.options), f"{kind}.")]
     sections = {key: node for key, node in entries.items() if key not in ("mixin", RECORD)}
     settings = validate(Settings, replace(tree, content=sections), known=known)
-    return Recipe(settings, **choices, loggers=loggers, plugins=plugins, registry=registry, tree=tree)
+    return Recipe(settings, **choices, adapter=adapter, loggers=loggers, plugins=plugins, registry=registry, tree=tree)
 
 
 def choose(kind: str, node: Node, registry: Registry) -> Choice[Any]:

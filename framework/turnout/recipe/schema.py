@@ -49,6 +49,7 @@ def recipe_schema(registry: Registry) -> dict[str, Any]:
         "plugins": one_or_many({"type": "string"}) | {"description": "Unpackaged plugins. Naming one runs its code."},
         **root["properties"],
         **{kind: component(kind) for kind in SINGLE_KINDS},
+        "adapter": {"anyOf": [component("adapter"), {"type": "null"}]},
         "mixin": component("mixin", "auto"),
         "logger": one_or_many(component("logger")),
         RECORD: {"type": "object", "description": "What a launch found, in a run's recipe.yaml. It sets nothing."},

@@ -44,6 +44,11 @@ class Hooks:
         raise NotImplementedError
 
     @_hookspec
+    def turnout_adapter(self) -> Iterable[Component]:
+        """Adapters: a few new parameters on a frozen model's projections."""
+        raise NotImplementedError
+
+    @_hookspec
     def turnout_kernels(self) -> Iterable[Component]:
         """Kernels: how the fused operations of blocks, losses and optimizers are computed."""
         raise NotImplementedError
@@ -93,6 +98,7 @@ CONTRACTS = {
     "precision": "turnout.contracts.precision:PrecisionPolicy",
     "mixin": "turnout.contracts.mixin:MixinBuilder",
     "block": "turnout.model.block:BlockBuilder",
+    "adapter": "turnout.model.adapter:AdapterBuilder",
     "kernels": "turnout.model.kernels:Kernels",
     "mesh": "turnout.model.mesh:MeshBuilder",
     "partitioner": "turnout.contracts.partitioner:PartitionerBuilder",

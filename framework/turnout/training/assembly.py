@@ -7,14 +7,17 @@ from functools import partial
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from turnout.checkpoints.adaptation import Adaptation
 from turnout.checkpoints.format import Checkpoint
 from turnout.contracts.batch import Context
 from turnout.contracts.block import Output
 from turnout.contracts.mesh import ShardedModel
 from turnout.contracts.partitioner import Partitioner
+from turnout.contracts.weight import Weight
 from turnout.model.gpt import GPT
 from turnout.model.initial import distributions, initialize, model_on_meta
 from turnout.model.layers import Normal
+from turnout.model.tuning import adapter_parameters, adapters
 from turnout.training.optimizer import MixedOptimizer
 from turnout.training.plan import Plan
 from turnout.training.reported import ReportedTerms
@@ -38,13 +41,32 @@ class Job:
     parameters: dict[str, int]
     """The elements of each parameter of the whole model."""
 
+    @property
+    def adaptation(self) -> Adaptation | None:
+        """What a checkpoint records of any adapter."""
+        if (adapter := self.plan.recipe.adapter) is None:
+            return None
+        return Adaptation(
+            adapter=adapter.to_dict(),
+            targets=[each.target for each in adapters(self.gpt).values()],
+            parameters=sorted(adapter_parameters(self.gpt)),
+            base=self.plan.origin.base if self.plan.origin else None,
+        )
+
+    @property
+    def shards_to_save(self) -> list[Weight]:
+        in_base = self.plan.in_base(self.gpt)
+        return [weight for weight in self.model.weights if weight.name not in in_base] + self.optimizer.state_shards()
+
 
 def lay_out(plan: Plan) -> tuple[GPT, ShardedModel, dict[str, Normal], dict[str, int]]:
     """The model, the same on its mesh with its weights unfilled, and each parameter's initial distribution and size."""
     settings = plan.recipe.settings
     mesh = plan.recipe.mesh.options.build(plan.layout, plan.device, plan.precision)
     attention = mesh.wrap_attention(plan.block.attention_backend())
-    gpt = model_on_meta(plan.shape, plan.precision, plan.block, attention, plan.loss, plan.device.torch, settings.seed)
+    gpt = model_on_meta(
+        plan.shape, plan.precision, plan.block, attention, plan.loss, plan.device.torch, settings.seed, plan.tuning
+    )
     initial, parameters = distributions(gpt), {name: meta.numel() for name, meta in gpt.named_parameters()}
 
     mesh.split(gpt, plan.block.split(plan.shape))
@@ -62,12 +84,13 @@ def assemble(plan: Plan, saved: Checkpoint | None = None) -> Job:
     partitioner = plan.partitioner(saved.state.partitioner if saved else {})
     _check_memory(plan)
     gpt, model, initial, parameters = lay_out(plan)
+    new = set(parameters)
     if source := saved or plan.origin:
-        source.check_parameters(parameters)
-        source.load(model.weights)
-    else:
-        for weight in model.weights:
-            initialize(weight, initial[weight.name], settings.seed)
+        new = set() if saved else adapter_parameters(gpt)
+        source.check_parameters(parameters.keys() - new)
+        source.load([weight for weight in model.weights if weight.name not in new])
+    for weight in (weight for weight in model.weights if weight.name in new):
+        initialize(weight, initial[weight.name], settings.seed)
 
     trainable = [weight for weight in model.weights if weight.trainable]
     update = plan.optimizer.build(trainable, plan.precision)

@@ -1,11 +1,11 @@
 """What a launch may change about a saved run, and what would make it another run."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
 from turnout.base.errors import UserError
 from turnout.checkpoints.format import Checkpoint, State
+from turnout.checkpoints.origin import is_same_reference
 from turnout.checkpoints.pretrained import Pretrained
 from turnout.contracts.shape import ModelShape
 from turnout.data.held_out import check_unchanged, with_data_settings
@@ -35,7 +35,14 @@ def identity(plan: Plan) -> dict[str, Any]:
         "data.mask_documents": settings.data.mask_documents,
         "train.global_batch": settings.train.global_batch,
         "optimizer": plan.recipe.optimizer.name,
+        **_tuning_keys(plan.recipe),
     }
+
+
+def _tuning_keys(recipe: Recipe) -> dict[str, Any]:
+    """None at all for a run that trains every weight, as in checkpoints of earlier versions."""
+    keys = flatten(recipe.adapter.to_dict(), "adapter.") if recipe.adapter else {}
+    return keys | ({"train.freeze": sorted(freeze)} if (freeze := recipe.settings.train.freeze) else {})
 
 
 def _shape_keys(shape: ModelShape) -> dict[str, Any]:
@@ -48,6 +55,8 @@ def continuing(recipe: Recipe, saved: Checkpoint | None) -> Recipe:
         return recipe
     if recipe.settings.data.start_token == "auto" and saved.tokenizer is not None:
         recipe = with_data_settings(recipe, start_token=bool(saved.tokenizer.start))
+    if saved.state.adaptation is not None:
+        recipe = recipe.also_training(saved.state.adaptation.adapter["also_train"])
     return with_saved_masks(recipe, saved.state)
 
 
@@ -61,11 +70,9 @@ def with_saved_masks(recipe: Recipe, state: State) -> Recipe:
 def own_origin(recipe: Recipe, saved: Checkpoint | None) -> Pretrained | None:
     """A saved run in place of the model that it started from, which may since have changed or gone."""
     named = recipe.settings.model.init_from
-    if saved is None or named is None or not (recorded := saved.state.recipe["model"]["init_from"]):
+    if saved is None or named is None or not (saved.load_base or is_same_reference(named, saved.state)):
         return None
-    # A path that no longer exists stays as it was typed, where the record has it in full.
-    gone = not os.path.isabs(named) and recorded.endswith(os.sep + os.path.normpath(named).lstrip("./"))  # noqa: PTH117
-    return Pretrained.of(saved, saved.state.identity["model.init_from"]) if recorded == named or gone else None
+    return Pretrained.of(saved, saved.state.identity["model.init_from"])
 
 
 def check_same_run(plan: Plan, state: State) -> None:

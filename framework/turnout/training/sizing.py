@@ -6,6 +6,7 @@ traces what that really needs.
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 from turnout.base.errors import UserError
 from turnout.base.hardware import Device
@@ -13,7 +14,9 @@ from turnout.base.units import size
 from turnout.contracts.mesh import Layout
 from turnout.contracts.precision import Precision
 from turnout.model.cost import ModelCost
+from turnout.model.tuning import used_dtype
 
+_Kind = Literal["parameters", "trainable", "fixed"]
 _USABLE = {"cpu": 0.5, "cuda": 0.85}
 """The share of a device's memory to plan for. A CPU has other programs to run, and a checkpoint's copy to hold."""
 _LOSS_WORKSPACE = 4 * 2**30
@@ -37,14 +40,18 @@ class Footprint:
     def weights(self) -> int:
         """The stored weights, with the working copies that a pass makes of them."""
         narrow, layout = self.precision.parameter.itemsize, self.layout
-        copies = 0 if (narrow, layout.parameter_shards) == (_FP32, 1) else narrow * self._gathered
-        return (_FP32 * self._held(trainable=False) // layout.parameter_shards + copies) // layout.feature_shards
+        fixed = self._held("fixed")
+        wide, alone = self._held("parameters") - fixed, math.prod(layout.axes.values()) == 1
+        stored = _FP32 * wide + used_dtype(2, self.precision).itemsize * fixed
+        copied = wide if alone else self._gathered("parameters")
+        copies = 0 if (narrow, layout.parameter_shards) == (_FP32, 1) else narrow * copied
+        return (stored // layout.parameter_shards + copies) // layout.feature_shards
 
     def state(self) -> int:
         """Those, the gradients and the optimizer's state."""
-        stored = _BYTES_TO_LEARN * self._held(trainable=True) // self.layout.parameter_shards
-        whole = _FP32 * min(self._gathered, self._held(trainable=True))
-        passing = (_FP32 + self.precision.reduction.itemsize) * self._in_use
+        stored = _BYTES_TO_LEARN * self._held("trainable") // self.layout.parameter_shards
+        whole = _FP32 * self._gathered("trainable")
+        passing = (_FP32 + self.precision.reduction.itemsize) * self._in_use("trainable")
         return self.weights() + (stored + whole + passing) // self.layout.feature_shards
 
     def pipeline(self, samples: int) -> int:
@@ -67,18 +74,16 @@ class Footprint:
     def _of_sample(self, token: int) -> int:
         return token * self.cost.shape.seq_len // (self.layout.sequence_shards * self.layout.feature_shards)
 
-    def _held(self, *, trainable: bool) -> int:
+    def _held(self, kind: _Kind) -> int:
         """The parameters of the pipeline stage that has most, at most."""
-        sizes = sorted(block.trainable if trainable else block.parameters for block in self.cost.blocks)
-        return self.cost.embedding_parameters + sum(sizes[-math.ceil(len(sizes) / self.layout.stages) :])
+        sizes = sorted(getattr(block, kind) for block in self.cost.blocks)
+        return int(getattr(self.cost.embeddings, kind) + sum(sizes[-math.ceil(len(sizes) / self.layout.stages) :]))
 
-    @property
-    def _in_use(self) -> int:
-        return self.cost.embedding_parameters + 2 * max(block.parameters for block in self.cost.blocks)
+    def _in_use(self, kind: _Kind) -> int:
+        return int(getattr(self.cost.embeddings, kind) + 2 * max(getattr(block, kind) for block in self.cost.blocks))
 
-    @property
-    def _gathered(self) -> int:
-        return self._held(trainable=False) if self.layout.keeps_gathered else self._in_use
+    def _gathered(self, kind: _Kind) -> int:
+        return self._held(kind) if self.layout.keeps_gathered else min(self._held(kind), self._in_use(kind))
 
 
 def fitting_samples(device: Device, state: int, sample: int) -> int:

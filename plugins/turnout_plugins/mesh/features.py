@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-from turnout.api import GPT, Batch, Context, Linear, Split, UserError, give_memory, portion
+from turnout.api import GPT, Batch, Context, InputDropout, Linear, Split, UserError, cut_axes, give_memory, portion
 from turnout_plugins.mesh.weights import Cut
 
 _SEQUENCE = 1
@@ -56,7 +56,8 @@ class WholeFeatures:
         """Replace a module's meta parameters with uninitialized ones that hold this rank's features."""
 
         def own_part(_: str, meta: nn.Parameter) -> Tensor:
-            return torch.empty((self.cuts[meta].part(meta) if meta in self.cuts else meta).shape, device=device)
+            part = self.cuts[meta].part(meta) if meta in self.cuts else meta
+            return torch.empty(part.shape, dtype=meta.dtype, device=device)
 
         give_memory(module, own_part)
 
@@ -80,11 +81,13 @@ class SplitFeatures(WholeFeatures):
         _hold_some_ids(model.tokens, mesh, self._ids)
         for block in model.blocks.values():
             self._check(block, split)
-            for name, axis in split.axes.items():
+            for name, axis in cut_axes(block, split).items():
                 parameter = block.get_parameter(name)
                 self.cuts[parameter] = Cut.evenly(mesh, axis, parameter.shape[axis])
                 if axis == 1 and isinstance(holder := block.get_submodule(name.rpartition(".")[0]), Linear):
                     holder.adds_bias = self._rank == 0
+                    for dropout in (module for module in holder.modules() if isinstance(module, InputDropout)):
+                        dropout.first_feature = self.cuts[parameter].start(1)
             for branch in split.branches:
                 _see_whole_sequence(block.get_submodule(branch), mesh, model.precision.compute)
 

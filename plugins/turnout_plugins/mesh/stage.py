@@ -110,6 +110,8 @@ class Stage(nn.Module):
             work.loss.add_(out.detach())
         if objective is None:
             return out
+        if not out.requires_grad:  # All that came before is frozen, and the schedule still sends a gradient back.
+            out.requires_grad_()
         if self.layers.last:
             out = objective(out)
         else:

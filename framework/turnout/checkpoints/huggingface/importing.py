@@ -112,6 +112,7 @@ def open_described(repository: Repository, described: Described) -> Pretrained:
         described.shape,
         tokenizer,
         digest.hexdigest()[:16],
+        repository.location,
         held.check,
         held.load,
         _DTYPES[matched[0][1].dtype],

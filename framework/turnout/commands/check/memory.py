@@ -46,6 +46,8 @@ class _Unit:
     """Parameters that are gathered and reduced together: a block's, those outside the blocks, or all."""
 
     elements: int
+    learning: int
+    """Those that get a gradient."""
     gathered: bool = False
     reduced: bool = False
     """Whether this step has left the rank a sum of its shard of their gradient."""
@@ -56,7 +58,7 @@ class _Unit:
 @dataclass(frozen=True)
 class _Layer:
     cost: Cost
-    elements: int
+    learning: int
     unit: _Unit
     """Empty where the whole stage is one unit."""
 
@@ -68,9 +70,16 @@ class _Step:
         self._plan, self._share, self._costs, self._place = plan, share, costs, place
         self._narrow, self._alone = plan.precision.parameter.itemsize, plan.world.size == 1
         at_once = plan.layout.gathers_at_once and not self._alone
-        self._ledger, self._root = _Ledger(), _Unit(share.elements(share.held(place) if at_once else share.ends(place)))
-        sizes = {n: share.elements(share.blocks[n]) for stage in share.layers(place) for n in stage}
-        self._layers = [_Layer(costs.blocks[n], size, _Unit(0 if at_once else size)) for n, size in sizes.items()]
+
+        def unit(names: list[str]) -> _Unit:
+            return _Unit(share.elements(names), share.learning(names))
+
+        self._ledger, self._root = _Ledger(), unit(share.held(place) if at_once else share.ends(place))
+        blocks = {n: share.blocks[n] for stage in share.layers(place) for n in stage}
+        self._layers = [
+            _Layer(costs.blocks[n], share.learning(names), unit([] if at_once else names))
+            for n, names in blocks.items()
+        ]
         self._stream = share.samples * share.rows * plan.shape.d_model * plan.precision.residual.itemsize
         self._buffers: Counter[str] = Counter()
         self._summed = False
@@ -79,11 +88,12 @@ class _Step:
     def run(self) -> Memory:
         plan, share, ledger = self._plan, self._share, self._ledger
         held = share.held(self._place)
-        weights = _FP32 * sum(math.prod(share.shard(name)) for name in held)
+        stored = {name: share.dtypes[name].itemsize * math.prod(share.shard(name)) for name in held}
         state, update = trace_optimizer(plan, share, held)
-        ledger.change(weights=weights, optimizer=state)
+        ledger.change(weights=sum(stored.values()), optimizer=state)
         if self._alone and self._narrow != _FP32:
-            ledger.change(working_weights=self._narrow * share.elements(held))
+            copied = (name for name in held if share.dtypes[name].itemsize == _FP32)
+            ledger.change(working_weights=self._narrow * share.elements(copied))
         if plan.layout.stages > 1:
             # The schedule has a buffer for all that it receives in a step.
             edges = 2 * plan.layout.stages_per_rank - (self._place == 0) - (self._place == plan.layout.stages - 1)
@@ -96,7 +106,8 @@ class _Step:
         ledger.moment = "the optimizer's step"
         self._buffer("reduce", 0)
         ledger.borrow(workspace=update)
-        return Memory(sum(ledger.worst.values()), ledger.worst_moment, ledger.worst, ledger.most, weights + state)
+        saved = state + sum(size for name, size in stored.items() if name not in share.in_base)
+        return Memory(sum(ledger.worst.values()), ledger.worst_moment, ledger.worst, ledger.most, saved)
 
     def _pass(self, number: int) -> None:
         """One micro-batch, beside those that a pipeline has in flight."""
@@ -108,11 +119,11 @@ class _Step:
         self._forward_pass()
         ledger.moment, head = "the loss", 0
         if self._place == self._plan.layout.stages - 1:
-            head = self._share.elements(self._share.head)
+            head = self._share.learning(self._share.head)
             self._forward(self._costs.loss)
             self._backward(self._costs.loss, head)
         ledger.moment = "the backward pass"
-        self._backward_pass(self._share.elements(self._share.ends(self._place)) - head, final)
+        self._backward_pass(self._share.learning(self._share.ends(self._place)) - head, final)
         ledger.change(activations=-others)
         ledger.moment = "the summing of gradients"
         self._reduce(self._root, final)
@@ -136,7 +147,7 @@ class _Step:
         for index, layer in reversed(list(enumerate(self._layers))):
             self._gather(layer.unit)
             self._buffer("gather", self._arriving(self._layers[index - 1].unit) if index else 0)
-            self._backward(layer.cost, layer.elements, self._keys_and_values(forward=False))
+            self._backward(layer.cost, layer.learning, self._keys_and_values(forward=False))
             self._reduce(layer.unit, final)
         if self._place == 0:
             self._backward(self._costs.embedding, embedding)
@@ -193,16 +204,16 @@ class _Step:
             return
         layout, ledger, wide = self._plan.layout, self._ledger, self._plan.precision.reduction.itemsize
         self._release(unit, final or not layout.keeps_gathered)
-        fresh, whole = self._share.gradient.itemsize * unit.elements, _FP32 * unit.elements
+        fresh, whole = self._share.gradient.itemsize * unit.learning, _FP32 * unit.learning
         if layout.keeps_gathered and wide == _FP32 and not final:
             ledger.change(gradients=(0 if unit.waiting else whole) - fresh)
             unit.waiting = True
             return
         if unit.waiting:
             ledger.change(gradients=-fresh)
-        self._buffer("reduce", wide * unit.elements)
+        self._buffer("reduce", wide * unit.learning)
         ledger.change(gradients=-(whole if unit.waiting else fresh))
-        shard = unit.elements // layout.parameter_shards
+        shard = unit.learning // layout.parameter_shards
         ledger.borrow(communication=wide * shard)
         ledger.change(gradients=0 if unit.reduced else _FP32 * shard)
         unit.reduced, unit.waiting = True, False
@@ -210,6 +221,6 @@ class _Step:
     def _collect(self) -> None:
         """One process moves each 16-bit gradient to an fp32 total after the pass."""
         for unit in (self._root, *(layer.unit for layer in self._layers)):
-            fresh = self._share.gradient.itemsize * unit.elements
-            self._ledger.change(gradients=(0 if unit.reduced else _FP32 * unit.elements) - fresh)
+            fresh = self._share.gradient.itemsize * unit.learning
+            self._ledger.change(gradients=(0 if unit.reduced else _FP32 * unit.learning) - fresh)
             unit.reduced = True

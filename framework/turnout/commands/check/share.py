@@ -10,6 +10,7 @@ from torch import Tensor
 
 from turnout.contracts.mesh import Layout
 from turnout.model.gpt import GPT
+from turnout.model.tuning import cut_axes
 from turnout.training.plan import Plan
 
 Shape = tuple[int, ...]
@@ -25,6 +26,10 @@ class Share:
     shapes: dict[str, Shape]
     """The same as a pass sees them, with their features divided."""
     frozen: frozenset[str]
+    in_base: frozenset[str]
+    """Those that checkpoints leave out."""
+    dtypes: dict[str, torch.dtype]
+    """In which each is stored."""
     embedding: list[str]
     """The parameters before the blocks. This and the next both have tied embeddings."""
     head: list[str]
@@ -43,7 +48,8 @@ class Share:
         layout, precision, split = plan.layout, plan.precision, plan.block.split(plan.shape)
         ways, chunks = layout.feature_shards, layout.sequence_shards
         names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
-        axes = {f"blocks.{n}.{name}": axis for n in model.blocks for name, axis in split.axes.items()} if split else {}
+        cuts = {n: cut_axes(block, split) for n, block in model.blocks.items()} if split and ways > 1 else {}
+        axes = {f"blocks.{n}.{name}": axis for n, cut in cuts.items() for name, axis in cut.items()}
         axes |= dict.fromkeys((names[model.tokens.weight], names[model.projection]), 0)
         whole = {name: tuple(parameter.shape) for parameter, name in names.items()}
         passes = layout.passes(math.ceil(plan.rank_batch / plan.micro_batch))
@@ -52,6 +58,8 @@ class Share:
             whole,
             {name: _cut(shape, axes.get(name), ways) for name, shape in whole.items()},
             frozenset(name for parameter, name in names.items() if not parameter.requires_grad),
+            plan.in_base(model),
+            {name: parameter.dtype for parameter, name in names.items()},
             [names[embedding.weight] for embedding in model.embeddings],
             [names[p] for p in (*model.norm.parameters(), model.projection)],
             [[names[p] for p in block.parameters()] for block in model.blocks.values()],
@@ -78,6 +86,10 @@ class Share:
     def elements(self, names: Iterable[str]) -> int:
         """Of some parameters, as a pass sees them."""
         return sum(math.prod(self.shapes[name]) for name in names)
+
+    def learning(self, names: Iterable[str]) -> int:
+        """The same for those among them that get a gradient."""
+        return self.elements(name for name in names if name not in self.frozen)
 
     def layers(self, place: int) -> list[range]:
         return self.layout.layers(len(self.blocks), place)

@@ -87,16 +87,20 @@ def model_to_trace(plan: Plan) -> tuple[GPT, AbstractContextManager[Any]]:
     """The model on the meta device, and the mode to trace it in, whose tensors are on the CPU for any target."""
     block, mode = plan.block, internals.FakeTensorMode(allow_non_fake_inputs=True)
     arguments = plan.shape, plan.precision, block, block.attention_backend(), plan.loss, torch.device("cpu")
+    build = partial(model_on_meta, *arguments, tuning=plan.tuning)
     # Otherwise each parameter is allocated for a moment, and one may be larger than this machine's memory.
     with suppress(RuntimeError), mode:
-        return model_on_meta(*arguments), mode
+        return build(), mode
     # Some blocks read the values of their buffers while they are built.
-    return model_on_meta(*arguments), mode
+    return build(), mode
 
 
 def trace_model(plan: Plan, model: GPT, share: Share) -> Costs:
     """Run a model that is on the meta device as one rank would. The model is of no use afterwards."""
-    kinds = [tuple((name, p.shape) for name, p in block.named_parameters()) for block in model.blocks.values()]
+    kinds = [
+        tuple((name, p.shape, p.requires_grad) for name, p in block.named_parameters())
+        for block in model.blocks.values()
+    ]
     samples = dict(zip(kinds, model.blocks.values(), strict=True))
     with _Meter() as meter, torch.enable_grad():
         give_memory(model, lambda name, _: torch.empty(share.shapes[name], dtype=model.precision.parameter))
@@ -127,7 +131,7 @@ def _forward_backward(plan: Plan, model: GPT, blocks: Sequence[nn.Module], share
     """The phases of each piece's forward pass, and then those of the backward pass as they come."""
     windows = torch.zeros(share.samples, share.length + 1, dtype=torch.int64)
     starts = windows[:, 1:].clone() if plan.recipe.settings.data.mask_documents else None
-    batch = Batch.from_windows(windows, starts, windows[:, 0].clone() if plan.shape.dropout else None)
+    batch = Batch.from_windows(windows, starts, windows[:, 0].clone() if plan.needs_dropout_keys else None)
     context = replace(model.context(batch), stream_positions=batch.positions[:, : share.rows].contiguous())
     # Untied here: autograd adds a tied table's two gradients in place, but not those of fake tensors.
     projection = _fake_parameter(model.projection.shape, model.projection, model, share)

@@ -26,7 +26,7 @@ def _traffic(plan: Plan, share: Share, place: int) -> dict[str, float]:
     replicas = layout.data.size * layout.sequence_shards // shards
     first, last = place == 0, place == layout.stages - 1
     held, layers = share.held(place), sum(map(len, share.layers(place)))
-    elements, ends = share.elements(held), share.elements(share.ends(place))
+    elements, learning, ends = share.elements(held), share.learning(held), share.elements(share.ends(place))
     compute, reduction = precision.compute.itemsize, precision.reduction.itemsize
     forwards = 2 if plan.recipe.settings.train.activation_checkpointing else 1
     tokens = passes * share.samples * share.length
@@ -37,9 +37,9 @@ def _traffic(plan: Plan, share: Share, place: int) -> dict[str, float]:
     sums = 1 if reduction == _FP32 else passes
     scatters = sums if layout.keeps_gathered else passes
     # Those of whole parameters are summed over the tensor-parallel ranks, and tied ones over the pipeline's ends.
-    shared = 2 * _others(ways) * share.elements(name for name in held if share.shapes[name] == share.whole[name])
+    shared = 2 * _others(ways) * share.learning(name for name in held if share.shapes[name] == share.whole[name])
     if layout.stages > 1 and (first or last):
-        shared += share.elements({*share.embedding} & {*share.head})
+        shared += share.learning({*share.embedding} & {*share.head})
 
     keys_and_values = 2 * tokens * shape.n_kv_heads * shape.head_dim // ways * compute
     split = plan.block.split(shape)
@@ -51,8 +51,8 @@ def _traffic(plan: Plan, share: Share, place: int) -> dict[str, float]:
     edges = 2 * len(share.layers(place)) - first - last
     return {
         "weights": _others(shards) * gathered * precision.parameter.itemsize,
-        "gradients": _others(shards) * scatters * elements * reduction
-        + (2 * _others(replicas) * sums * elements + shared) / shards * reduction,
+        "gradients": _others(shards) * scatters * learning * reduction
+        + (2 * _others(replicas) * sums * learning + shared) / shards * reduction,
         # They travel again for the backward pass, and their gradients go home.
         "keys_and_values": (layout.sequence_shards - 1) * layers * (forwards + 2) * keys_and_values,
         "features": _others(ways) * tokens * shape.d_model * features,
