@@ -37,7 +37,7 @@ def as_plain_model(saved: Checkpoint, registry: Registry | None = None) -> Pretr
 
 
 def with_base(saved: Checkpoint, named: str | None, registry: Registry, remedy: str = _FOR_THIS_RUN) -> Checkpoint:
-    """A checkpoint that loads all of its weights. One with an adapter finds its base where it was, or else at `named`."""
+    """A checkpoint that loads all of its weights. One with an adapter finds its base at `named`, or where it was."""
     if (adaptation := saved.state.adaptation) is None or (base := adaptation.base) is None:
         return saved
     reference = base.location if named is None or is_same_reference(named, saved.state) else named

@@ -7,8 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from turnout.checkpoints.format import State, list_checkpoints, step_of
+from turnout.checkpoints.format import Checkpoint, State, list_checkpoints, step_of
 from turnout.checkpoints.store import METRICS, CheckpointStore
+
+_ADAPTED_BY = "adapted-by.txt"
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Retention:
         """Of a run's checkpoints, oldest first."""
         yield from paths[-self.newest :]
         yield from self.before_the_blow_up(paths)
+        yield from (path for path in paths if (path / _ADAPTED_BY).exists())
         states = {}
         for path in paths:
             try:
@@ -74,6 +77,14 @@ def prune(store: CheckpointStore, retention: Retention) -> Iterator[str]:
             continue  # Someone is reading it, and a later save will prune it.
         except OSError as error:
             yield f"Warning: could not prune {path}: {error.strerror or error}. The run goes on."
+
+
+def keep_as_base(saved: Checkpoint, run_dir: Path) -> None:
+    """Mark a checkpoint that holds the frozen weights of another run, so that its own never prunes it."""
+    # Pruning spares a finished run's anyway. And a folder that this launch cannot write to is no reason to refuse it.
+    if not saved.state.finished:
+        with suppress(OSError), (saved.path / _ADAPTED_BY).open("ab") as file:
+            file.write(bytes(run_dir) + b"\n")
 
 
 def _validation_losses(store: CheckpointStore) -> dict[int, float]:

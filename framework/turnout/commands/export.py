@@ -12,8 +12,9 @@ from turnout.checkpoints.huggingface.carried import settings
 from turnout.checkpoints.huggingface.config import export_config
 from turnout.checkpoints.huggingface.exporting import export_model
 from turnout.checkpoints.huggingface.folder import filling
+from turnout.checkpoints.merging import merged
 from turnout.checkpoints.pretrained import Pretrained, open_run, tokenizer_for
-from turnout.commands.opening import naming_plugins, refuse_others, registry_for
+from turnout.commands.opening import base_keys, naming_plugins, refuse_others, registry_for, with_named_base
 from turnout.contracts.precision import DTYPES
 
 
@@ -33,12 +34,12 @@ def export(
     stored = next((each for name, each in DTYPES.items() if name == dtype.lower()), None)
     if stored is None:
         raise UserError(f"There is no dtype '{dtype}'. {suggestion(dtype, DTYPES)}")
-    refuse_others(overrides, ["plugins"])
     registry = registry_for(overrides)
     with filling(folder) as draft:
-        saved = open_run(run)
-        model = Pretrained.of(saved)
+        saved = with_named_base(open_run(run), overrides)
+        refuse_others(overrides, ["plugins", *base_keys(saved.state)])
         with naming_plugins(saved.state, overrides):
+            model = merged(Pretrained.of(saved), registry)
             try:
                 block = choose_block(model.block, registry)
             except UserError as error:

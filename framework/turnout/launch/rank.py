@@ -12,6 +12,7 @@ import torch
 from turnout.base.collective import from_all_ranks, on_first_rank
 from turnout.base.errors import Interrupted, RunError, is_out_of_memory
 from turnout.base.hardware import find_device, peak_memory
+from turnout.checkpoints.origin import with_base
 from turnout.checkpoints.saver import Saver
 from turnout.contracts.logger import RunInfo
 from turnout.launch.folder import RunFolder
@@ -42,6 +43,7 @@ def run_rank(recipe: Recipe, reporter: Reporter) -> Summary:
     with joined(world, device, recipe.settings.train.timeout(world.size)), ExitStack() as stack:
         may_write = stack.enter_context(folder.locked()) if world.rank == 0 else lambda: False
         saved, damaged = find_checkpoint(folder, world)
+        saved = saved and with_base(saved, recipe.settings.model.init_from, recipe.registry)
         recipe = with_schedule_resolved(resume.continuing(recipe, saved), saved)
         with open_origin(recipe, saved, world) as origin:
             plan = make_plan(recipe, world, device, origin)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from turnout.base.transfer import on_host, to_device
 from turnout.contracts.batch import IGNORE
 from turnout.contracts.block import Output
 from turnout.contracts.loss import Head, Loss
@@ -72,9 +73,10 @@ class CrossEntropy:
 
 def on_labeled(loss: Loss, hidden: Tensor, head: Head, labels: Tensor, grad: Tensor | None) -> Tensor | Output:
     """Any loss, with no logits computed for the tokens that have no label."""
-    rows = (labels != IGNORE).nonzero().squeeze(1)
+    rows = (on_host(labels) != IGNORE).nonzero().squeeze(1)
     if not len(rows):  # One token stays, so that the backward pass and any collectives run as on the other ranks.
         rows = rows.new_zeros(1)
+    rows = to_device(rows, hidden.device)
     returned = loss(hidden.index_select(0, rows), head, labels[rows], grad)
     if isinstance(returned, Tensor):
         return returned

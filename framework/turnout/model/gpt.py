@@ -32,7 +32,7 @@ class GPT(nn.Module):
     step: Tensor
     """What blocks get as `context.step`."""
     skips_unlabeled = False
-    """Whether the loss gets only the tokens that have a label. Counting them makes the host wait for a GPU."""
+    """Whether the loss gets only the tokens that have a label. Its shapes then change from batch to batch."""
 
     def __init__(
         self,

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PositiveFloat, field_validator, model_validator
 
-from turnout.contracts.options import Auto, Options, PathOrName, RecipePath
+from turnout.contracts.options import Auto, Options, PathOrName, Patterns, RecipePath
 from turnout.contracts.shape import MlpKind, NormKind, PositionKind, QkNormKind, RopeScaling
 from turnout.recipe.data_settings import DataSettings
 
@@ -88,6 +88,8 @@ class TrainSettings(Options):
     """At most this many samples per forward pass. `auto` fits the device's memory."""
     clip: Annotated[float, Field(ge=0)] | None = 1.0
     """The largest global gradient norm. 0 or null turns clipping off."""
+    freeze: Patterns = ()
+    """Patterns of parameters that do not learn, such as `tokens`, `mlp` or `blocks.[0-3]`."""
     stop_at: Steps | None = None
     """Save and stop after this step, leaving the schedule as it is."""
     compile: bool | Auto = "auto"

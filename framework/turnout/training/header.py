@@ -36,6 +36,11 @@ def describe(plan: Plan, parameters: int) -> dict[str, str]:
         + (_pairs({axis: size for axis, size in plan.layout.axes.items() if size > 1}) or "one process"),
         **{kind: _component(resolved[kind]) for kind in ("partitioner", "optimizer", "schedule")},
     }
+    if recipe.adapter:
+        rows["adapter"] = _component(resolved["adapter"])
+    if recipe.adapter or train.freeze:
+        learning = sum(part.trainable for part in (plan.cost.embeddings, *plan.cost.blocks))
+        rows["trains"] = f"{learning:,} parameters of the blocks and embeddings ({learning / parameters:.1%})"
     if recipe.loggers:
         rows["logger"] = ", ".join(logger.name for logger in recipe.loggers)
     return rows
@@ -48,6 +53,8 @@ def remarks(plan: Plan) -> list[str]:
         notes.append(
             f"Warning: the recipe sets {', '.join(unread)}, which the block {plan.recipe.block.name} never reads."
         )
+    if plan.recipe.adapter and plan.origin is None:
+        notes.append("Warning: the adapter is trained on frozen random weights. model.init_from names a trained model.")
     made_for = plan.mixin.options.build(plan.precision).dtype
     if made_for not in vars(plan.precision).values():
         notes.append(

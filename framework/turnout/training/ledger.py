@@ -196,8 +196,9 @@ class Ledger:
             data=plan.data.record(),
             metrics=line,
             health=asdict(self.health),
+            adaptation=job.adaptation,
         )
-        snapshot = Snapshot.take(state, [*job.model.weights, *job.optimizer.state_shards()], copy=copy)
+        snapshot = Snapshot.take(state, job.shards_to_save, copy=copy)
         if self.position.step != state.step:
             raise RunError("the next step changed the weights while they were being copied")
         return snapshot

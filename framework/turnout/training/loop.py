@@ -29,7 +29,7 @@ def run_steps(job: Job, steps: range, ledger: Ledger, clock: Clock) -> None:
         rank=plan.layout.data.rank,
         steps=steps,
         seed=settings.seed,
-        dropout=plan.shape.dropout > 0,
+        dropout=plan.needs_dropout_keys,
         device=plan.device.torch,
     ) as batches:
         ledger.restart_clock()

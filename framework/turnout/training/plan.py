@@ -21,6 +21,8 @@ from turnout.contracts.shape import ModelShape
 from turnout.data.corpus import Data, open_data
 from turnout.model.block import BlockBuilder
 from turnout.model.cost import ModelCost
+from turnout.model.gpt import GPT
+from turnout.model.tuning import Tuning, adapter_parameters
 from turnout.recipe.recipe import RECORD, Choice, Recipe
 from turnout.registry.kernels import resolve
 from turnout.training.inputs import open_inputs
@@ -57,7 +59,22 @@ class Plan:
 
     @cached_property
     def cost(self) -> ModelCost:
-        return ModelCost.of(self.block, self.shape, self.precision)
+        return ModelCost.of(self.block, self.shape, self.precision, self.tuning)
+
+    @property
+    def tuning(self) -> Tuning:
+        return Tuning(self.recipe.adapter.options if self.recipe.adapter else None, self.recipe.settings.train.freeze)
+
+    def in_base(self, model: GPT) -> frozenset[str]:
+        """The parameters that checkpoints leave out: those of the trained model that an adapter has frozen."""
+        if self.recipe.adapter is None or self.origin is None or self.origin.base is None:
+            return frozenset()
+        frozen = frozenset(name for name, _ in model.named_parameters() if self.tuning.freezes(name))
+        return frozen - adapter_parameters(model)
+
+    @property
+    def needs_dropout_keys(self) -> bool:
+        return self.shape.dropout > 0 or self.recipe.adapter is not None
 
     @property
     def footprint(self) -> Footprint:
@@ -165,6 +182,7 @@ def make_plan(
     recipe, shape, data, origin = open_inputs(recipe, origin, open_data)
     if recipe.settings.checkpoint.keep_best and data.train and not data.validation:
         raise recipe.error("checkpoint.keep_best", "it goes by the validation loss. Set data.val or data.val_fraction.")
+    recipe = recipe.also_training(_with_new_tokens(origin, data, shape))
     if recipe.block.options.logit_cap() is not None and not recipe.loss.options.applies_cap:
         raise recipe.error(
             "loss",
@@ -173,6 +191,13 @@ def make_plan(
         )
     layout = recipe.mesh.options.layout(world, shape, recipe.block.options.split(shape))
     return Plan(recipe, world, device, precision, mixin, shape, layout, data, origin)
+
+
+def _with_new_tokens(origin: Pretrained | None, data: Data, shape: ModelShape) -> list[str]:
+    """The parameters that must learn for a model to read and write the tokens that its tokenizer has gained."""
+    if origin and origin.tokenizer and data.tokenizer and data.tokenizer.vocab_size > origin.tokenizer.vocab_size:
+        return ["tokens.weight"] if shape.tie_embeddings else ["tokens.weight", "output.weight"]
+    return []
 
 
 def choose_precision(recipe: Recipe, device: Device) -> tuple[Precision, Choice[MixinBuilder]]:

@@ -75,7 +75,7 @@ class _Step:
             return _Unit(share.elements(names), share.learning(names))
 
         self._ledger, self._root = _Ledger(), unit(share.held(place) if at_once else share.ends(place))
-        blocks = {n: share.blocks[n] for stage in share.layers(place) for n in stage}
+        blocks = [(costs.blocks[n], share.blocks[n]) for stage in share.layers(place) for n in stage]
         self._layers = [
             _Layer(costs.blocks[n], share.learning(names), unit([] if at_once else names))
             for n, names in blocks.items()
