@@ -17,6 +17,7 @@ NOTICE = "<!-- Written by docs/generate.py from the code. Change the code, then 
 RUNTIME = {
     "mixin": [api.Mixin],
     "block": [api.Context, api.Output, api.Attention, api.AttentionBackend],
+    "adapter": [api.Adapter, api.Target, api.ProjectionPart, api.LowRank, api.InputDropout],
     "mesh": [api.Mesh, api.ShardedModel, api.Weight],
     "partitioner": [api.Partitioner],
     "loss": [api.Loss, api.Head],

@@ -76,10 +76,7 @@ class _Step:
 
         self._ledger, self._root = _Ledger(), unit(share.held(place) if at_once else share.ends(place))
         blocks = [(costs.blocks[n], share.blocks[n]) for stage in share.layers(place) for n in stage]
-        self._layers = [
-            _Layer(costs.blocks[n], share.learning(names), unit([] if at_once else names))
-            for n, names in blocks.items()
-        ]
+        self._layers = [_Layer(cost, share.learning(names), unit([] if at_once else names)) for cost, names in blocks]
         self._stream = share.samples * share.rows * plan.shape.d_model * plan.precision.residual.itemsize
         self._buffers: Counter[str] = Counter()
         self._summed = False
