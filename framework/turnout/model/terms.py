@@ -22,6 +22,10 @@ class Terms:
         sums, self._sums = self._sums, {}
         return sums
 
+    def put(self, sums: dict[str, Tensor]) -> None:
+        """Stand in for a pass that was replayed, and so filled the tensors that `take` once gave."""
+        self._sums = dict(sums)
+
     def gather(self, returned: Tensor | Output, context: Context, grad: Tensor | None) -> Tensor:
         """Note the terms, and give the tensor alone. `grad` is the gradient that a sum of token losses will get.
 
