@@ -8,17 +8,17 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager, nullcontext
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice
 from operator import itemgetter
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from turnout.base.errors import RunError
 from turnout.base.hardware import World
+from turnout.base.transfer import to_device
 from turnout.contracts.batch import IGNORE, Batch
 from turnout.contracts.partitioner import Partitioner
 from turnout.data.corpus import Data
@@ -119,25 +119,18 @@ def _read_ahead(
 ) -> Generator[Batch, None, None]:
     """`count` batches of `rows` samples each, from a function that reads a range of them."""
 
-    def stage(group: range) -> dict[str, Tensor]:
-        tensors = {name: torch.from_numpy(array) for name, array in read(group).items()}
-        if device.type != "cuda":
-            return tensors
-        # Without this, pinning from a new thread would open a context on GPU 0.
-        with torch.cuda.device(device):
-            return {name: tensor.pin_memory() for name, tensor in tensors.items()}
-
-    def deliver(tensors: dict[str, Tensor]) -> Iterator[Batch]:
-        whole = Batch.from_windows(**{name: value.to(device, non_blocking=True) for name, value in tensors.items()})
+    def deliver(arrays: _Arrays) -> Iterator[Batch]:
+        whole = Batch.from_windows(**{name: torch.from_numpy(array) for name, array in arrays.items()})
+        whole = whole.map(partial(to_device, device=device))
         return (whole.map(itemgetter(slice(row, row + rows))) for row in range(0, len(whole), rows))
 
     together = max(1, _TOKENS_PER_READ // max(1, rows * seq_len))
     groups = (range(count)[first : first + together] for first in range(0, count, together))
     reader = ThreadPoolExecutor(1, "turnout-loader")
-    ahead: deque[tuple[range, Future[dict[str, Tensor]]]] = deque()
+    ahead: deque[tuple[range, Future[_Arrays]]] = deque()
     try:
         while True:
-            ahead.extend((group, reader.submit(stage, group)) for group in islice(groups, _READS_AHEAD - len(ahead)))
+            ahead.extend((group, reader.submit(read, group)) for group in islice(groups, _READS_AHEAD - len(ahead)))
             if not ahead:
                 return
             group, future = ahead.popleft()
@@ -146,6 +139,6 @@ def _read_ahead(
             else:
                 # The batches before the faulty one are good.
                 for index in range(len(group)):
-                    yield from deliver(stage(group[index : index + 1]))
+                    yield from deliver(read(group[index : index + 1]))
     finally:
         reader.shutdown(cancel_futures=True)
