@@ -10,6 +10,7 @@ __lazy_modules__ = [
     "turnout.commands.export",
     "turnout.commands.generate",
     "turnout.commands.prepare",
+    "turnout.commands.tasks.evaluation",
     "turnout.commands.train",
     "turnout.launch.process",
     "turnout.launch.reporter",
@@ -22,6 +23,7 @@ from turnout.commands.evaluate import Evaluation, evaluate
 from turnout.commands.export import export
 from turnout.commands.generate import generate, load_model
 from turnout.commands.prepare import prepare
+from turnout.commands.tasks.evaluation import TaskEvaluation, evaluate_tasks
 from turnout.commands.train import train
 from turnout.launch.process import tune_process
 from turnout.launch.reporter import Summary
@@ -32,11 +34,13 @@ __all__ = [
     "Evaluation",
     "RunError",
     "Summary",
+    "TaskEvaluation",
     "UserError",
     "check",
     "compare",
     "compare_runs",
     "evaluate",
+    "evaluate_tasks",
     "export",
     "generate",
     "hookimpl",

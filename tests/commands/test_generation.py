@@ -44,7 +44,7 @@ def long_run(request, tmp_path_factory):
 def test_token_by_token_gives_the_logits_of_the_whole_sequence(long_run, block, kind, precision):
     model = turnout.load_model(long_run, f"block={block}", f"precision={precision}")
     decoder, ends = (
-        choose_decoder(model._network, 300)(300),
+        choose_decoder(model._network, cached=True)(300),
         [1, 2, 3, 126, 127, 128, 129, 130, 255, 256, 257, 299, 300],
     )
     assert type(decoder) is kind

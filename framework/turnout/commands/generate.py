@@ -7,12 +7,14 @@
 from pathlib import Path
 from typing import Any
 
-from turnout.commands.language_model import LanguageModel
+from turnout.base.hardware import World
+from turnout.commands.language_model import APPLICABLE, LanguageModel
+from turnout.commands.opening import open_model
 
 
 def load_model(model: str | Path, *overrides: str) -> LanguageModel:
-    """A model in memory, with the methods `generate`, `stream`, `sample` and `logits`."""
-    return LanguageModel(str(model), overrides)
+    """A model in memory, with methods such as `generate`, `stream`, `logits` and `score`, and its `module`."""
+    return LanguageModel(open_model(str(model), overrides, APPLICABLE, World()))
 
 
 def generate(model: str | Path, *overrides: str, prompt: str = "", **options: Any) -> str:

@@ -1,26 +1,32 @@
 """A trained model in memory, which continues text."""
 
+import math
 import random
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from itertools import takewhile
+from functools import cached_property
+from itertools import islice, takewhile
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from turnout.base.errors import UserError
-from turnout.base.hardware import World
 from turnout.checkpoints.huggingface.carried import end_tokens
 from turnout.checkpoints.pretrained import tokenizer_for, was_imported
 from turnout.commands.network import load_network
-from turnout.commands.opening import open_model
+from turnout.commands.opening import Opened
+from turnout.contracts.callback import Pair, Report, Score
 from turnout.contracts.tokenizer import Tokenizer
-from turnout.model.generation.decoding import Decoder, choose_decoder, round_length
+from turnout.model.generation import batching, scoring
+from turnout.model.generation.decoding import Decoder, choose_decoder, round_length, takes_cache
+from turnout.model.generation.module import CausalLM
 from turnout.model.generation.sampling import MAX_TOKENS, Sampler
 
+APPLICABLE = ("data.start_token",)
+"""The keys that an override may set, beyond the usual."""
 _KEPT_OF_FULL_WINDOW = 0.75
 """Dropping old tokens moves all the others, which empties the cache. So many go at once, and seldom."""
 
@@ -28,8 +34,7 @@ _KEPT_OF_FULL_WINDOW = 0.75
 class LanguageModel:
     """A run or a Hugging Face model, loaded once for any number of prompts."""
 
-    def __init__(self, reference: str, overrides: Sequence[str] = ()) -> None:
-        opened = open_model(reference, overrides, ("data.start_token",), World())
+    def __init__(self, opened: Opened) -> None:
         settings, self.shape = opened.recipe.settings, opened.shape
         self._tokenizer = tokenizer_for(opened.model, settings.data.tokenizer)
         if self._tokenizer is not None and settings.data.start_token != "auto":
@@ -45,7 +50,8 @@ class LanguageModel:
         """The most tokens that the model sees at once: as many as it was trained on, unless `model.seq_len` is set."""
 
         with torch.inference_mode():
-            self._make_decoder = choose_decoder(self._network, self.window)
+            self._cached = takes_cache(self._network, self.window)
+        self._make_decoder = choose_decoder(self._network, cached=self._cached)
         self._idle: list[Decoder] = []
         known = list(self._tokenizer.vocabulary().values()) if self._tokenizer else range(self.shape.vocab_size)
         unknown = np.setdiff1d(np.arange(self.shape.vocab_size), known, assume_unique=True)
@@ -56,6 +62,13 @@ class LanguageModel:
         if self._tokenizer is None:
             raise UserError("The model records no tokenizer. Name the one that made its data: data.tokenizer=NAME.")
         return self._tokenizer
+
+    @cached_property
+    def module(self) -> nn.Module:
+        """Maps (batch, length) ids to (batch, length, vocab_size) logits. Its parameters start out frozen."""
+        # Hooks may come and go from now on, which a replayed token would not notice.
+        self._make_decoder, self._idle = choose_decoder(self._network, cached=self._cached, replayed=False), []
+        return CausalLM(self._network)
 
     def generate(self, prompt: str = "", **options: Any) -> str:
         """The text that follows the prompt. The options are those of `stream`."""
@@ -95,6 +108,59 @@ class LanguageModel:
         if len(ids) > self.window:
             raise UserError(f"The model sees {self.window:,} tokens at once, not {len(ids):,}. Give fewer.")
         return self._network.logits(self._network.hidden_of_all(ids))
+
+    def score(self, pairs: Sequence[Pair], report: Report = lambda done: None) -> list[Score]:
+        """The `Score` of each (context, continuation) pair of ids. What they share is computed once.
+
+        Where a pair does not fit the window, the start of its context goes.
+        """
+        for context, continuation in pairs:
+            self._check(context)
+            self._check([*context[-1:], *continuation])
+        pieces = [list(scoring.within_window(pair, self.window)) for pair in pairs]
+        flat = [piece for own in pieces for piece in own]
+        scored = iter(
+            scoring.score(self._network, flat, lambda done: report(done * len(pairs) // len(flat)), cached=self._cached)
+        )
+        parts = (list(islice(scored, len(own))) for own in pieces)
+        return [Score(math.fsum(x.log_probability for x in own), all(x.greedy for x in own)) for own in parts]
+
+    def sample_all(
+        self,
+        prompts: Sequence[Sequence[int]],
+        ended: Callable[[list[int]], bool] = lambda ids: False,
+        report: Report = lambda done: None,
+        *,
+        max_tokens: int = MAX_TOKENS,
+        seed: int | None = None,
+        **sampling: Any,
+    ) -> list[list[int]]:
+        """The ids that follow each prompt, made in batches, through an end token or until `ended` says so."""
+        sampler, chance = Sampler(**sampling), random.Random(seed)
+
+        def over(ids: list[int]) -> bool:
+            return ids[-1] in self.end_tokens or ended(ids)
+
+        def pick(logits: Tensor) -> list[int]:
+            return sampler.pick_each(logits.index_fill_(1, self._unknown, -torch.inf), chance)
+
+        made: dict[int, list[int]] = {}
+        batched = [n for n, ids in enumerate(prompts) if self._cached and 0 < max_tokens <= self.window - len(ids)]
+        for prompt in prompts:
+            self._check(prompt)
+        short = [prompts[number] for number in batched]
+        with torch.inference_mode():
+            for place, ids in batching.continue_all(self._network, short, max_tokens, pick, over):
+                made[batched[place]] = ids
+                report(len(made))
+        for number in sorted(set(range(len(prompts))) - made.keys()):
+            made[number] = ids = []
+            for token in self.sample(prompts[number], max_tokens=max_tokens, seed=chance.getrandbits(64), **sampling):
+                ids.append(token)
+                if over(ids):
+                    break
+            report(len(made))
+        return [made[number] for number in range(len(prompts))]
 
     def _sample(self, context: list[int], count: int, sampler: Sampler, chance: random.Random) -> Iterator[int]:
         decoder, seen = self._take_decoder(min(round_length(len(context) + count), self.window)), 0

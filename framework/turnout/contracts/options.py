@@ -1,7 +1,7 @@
 """The base of everything that a recipe can set."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 
@@ -73,8 +73,12 @@ PathOrName = Annotated[str, BeforeValidator(_path_or_name)]
 
 
 def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value or ()
+    return [value] if isinstance(value, str | int) else value or ()
 
 
 Patterns = Annotated[tuple[Annotated[str, Field(min_length=1, max_length=256)], ...], BeforeValidator(_listed)]
 """Shell-style patterns of dotted names. One may be written without brackets."""
+
+_Item = TypeVar("_Item")
+OneOrMore = Annotated[tuple[_Item, ...], Field(min_length=1), BeforeValidator(_listed)]
+"""A list that is not empty. One item may be written without brackets."""

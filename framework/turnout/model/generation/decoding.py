@@ -35,12 +35,12 @@ class Network:
         return torch.tensor([values], device=self.head.device)
 
     def hidden(self, tokens: Tensor, positions: Tensor, mask: Mask, cache: Cache | None = None) -> Tensor:
-        """(1, length) ids to the (length, d_model) input of the output projection."""
+        """(batch, length) ids to the (batch * length, d_model) input of the output projection."""
         gpt = self.gpt
         context = Context(positions, positions, mask, gpt.precision.compute, cache=cache, tokens=tokens, step=gpt.step)
         x = gpt.embed(tokens, context)
         normed: Tensor = gpt.norm(gpt.transform(x, gpt.with_embedding(context, x), gpt.blocks.values()))
-        return normed[0]
+        return normed.flatten(0, 1)
 
     def hidden_of_all(self, ids: Sequence[int]) -> Tensor:
         """`hidden` for a whole sequence, as training computes it."""
@@ -137,17 +137,22 @@ def record_cuda_graph(step: Callable[[], Tensor]) -> Callable[[], Tensor]:
     return replay
 
 
-def choose_decoder(network: Network, window: int) -> Callable[[int], Decoder]:
+def takes_cache(network: Network, window: int) -> bool:
+    """Whether the model's blocks work with a key-value cache. If they do not, the user is warned."""
+    if network.block.is_static or _cache_agrees(network, min(_PROBE_TOKENS, window)):
+        return True
+    warnings.warn(
+        "The block gives other logits with a key-value cache, so each token is computed from all of its context. "
+        "That is right, and slower.",
+        stacklevel=2,
+    )
+    return False
+
+
+def choose_decoder(network: Network, *, cached: bool, replayed: bool = True) -> Callable[[int], Decoder]:
     """What makes, for a capacity, the fastest decoder that is right for the model's blocks."""
-    if not network.block.is_static:
-        if _cache_agrees(network, min(_PROBE_TOKENS, window)):
-            return partial(CachedDecoder, network)
-        warnings.warn(
-            "The block gives other logits with a key-value cache, so each token is computed from all of its context. "
-            "That is right, and slower.",
-            stacklevel=2,
-        )
-        return partial(Decoder, network)
+    if not (cached and replayed and network.block.is_static):
+        return partial(CachedDecoder if cached else Decoder, network)
     record = record_cuda_graph if network.head.is_cuda else network.block.recorder()
     return partial(CachedDecoder, network) if record is None else partial(ReplayingDecoder, network, record=record)
 

@@ -63,11 +63,22 @@ class OneQuery(Mask):
     """The mask of one token that follows all the others."""
 
     bias: Tensor | None = None
-    """(1, 1, 1, keys), -inf for room that is still unwritten, where the keys include some."""
+    """(batch, 1, 1, keys), -inf for room that is still unwritten, where the keys include some."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DenseMask(Mask):
+    """Any mask for one row of tokens, written out."""
+
+    bias: Tensor
+    """(queries, keys): 0 where a query sees a key, and else -inf."""
 
 
 class DecodingAttention(AttentionBackend):
-    """A back end with a short cut for `OneQuery`, where training's kernels spend longer preparing than computing."""
+    """A back end with a short cut for `OneQuery`, where training's kernels spend longer preparing than computing.
+
+    It takes a `DenseMask` too.
+    """
 
     takes_windows = True
 
@@ -83,9 +94,15 @@ class DecodingAttention(AttentionBackend):
         return self._backend.backward(grad, query, key, value, out, lse, self._backend.serve(mask, query))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask) -> Tensor:
+        if isinstance(mask, DenseMask):
+            # The key heads go in as a batch, whose heads are the queries that share each.
+            grouped = query[0].unflatten(1, (key.shape[2], -1)).permute(1, 2, 0, 3)
+            key, value = (x.permute(2, 0, 1, 3).expand(-1, grouped.shape[1], -1, -1) for x in (key, value))
+            out = F.scaled_dot_product_attention(grouped, key, value, mask.bias)
+            return out.permute(2, 0, 1, 3).reshape(query.shape)
         if not isinstance(mask, OneQuery):
             return self._backend.attend(query, key, value, self._backend.serve(mask, query))
         # The heads that share a key head go in as that head's queries, so each key is read once and none is repeated.
-        grouped = query.reshape(1, key.shape[2], -1, query.shape[3])
+        grouped = query.reshape(query.shape[0], key.shape[2], -1, query.shape[3])
         out = F.scaled_dot_product_attention(grouped, key.transpose(1, 2), value.transpose(1, 2), mask.bias)
         return out.reshape(query.shape)

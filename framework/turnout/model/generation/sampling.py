@@ -55,6 +55,14 @@ class Sampler:
         index = torch.searchsorted(totals, totals[-1] * (1 - chance.random()))
         return int(index if ids is None else ids[index])
 
+    def pick_each(self, logits: Tensor, chance: random.Random) -> list[int]:
+        """An id for each row of (rows, vocabulary) logits."""
+        if not self.temperature:
+            highest, best = logits.max(1)
+            if highest.isfinite().all():
+                return best.tolist()
+        return [self.pick(row, chance) for row in logits]
+
 
 def _nucleus(odds: Tensor, share: float) -> tuple[Tensor, Tensor]:
     """The fewest largest odds that make up `share` of the sum, and their indices."""
