@@ -11,6 +11,7 @@ from tests.support.models import LLAMA, random_batch, relative_error, small_shap
 from turnout.api import IGNORE, BlockBuilder, LossBuilder, Mixin, Objective, Precision, World
 from turnout.base.hardware import find_device
 from turnout.model.initial import distributions, initialize, model_on_meta
+from turnout.model.tuning import UNTUNED, Tuning
 from turnout.registry.kernels import resolve
 from turnout.training.assembly import recomputed
 from turnout_plugins.blocks.optimized import Optimized
@@ -39,6 +40,8 @@ class Case:
     """How many labels each of the first rows keeps."""
     terms: tuple = ()
     """The names that the block and the loss return."""
+    tuning: Tuning = UNTUNED
+    skips_unlabeled: bool = False
     recompute: bool = False
     compile: bool = False
     compiler: str = "inductor"
@@ -68,8 +71,9 @@ def build(case, distributed=True):
     )
     attention = mesh.wrap_attention(block.attention_backend())
     gpt = model_on_meta(
-        shape, precision, block, attention, resolve("loss", case.loss, device, precision), device.torch, 0
+        shape, precision, block, attention, resolve("loss", case.loss, device, precision), device.torch, 0, case.tuning
     )
+    gpt.skips_unlabeled = case.skips_unlabeled and distributed
     initial = distributions(gpt)
     mesh.split(gpt, block.split(shape))
     for layer in gpt.blocks.values():

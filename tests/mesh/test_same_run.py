@@ -9,7 +9,9 @@ from turnout_speedrun.block import Speedrun
 from tests.mesh.blocks import IrregularBuilder, ReportingBuilder, ZLoss
 from tests.mesh.harness import FAST, GQA, Case, assert_same_as_one_process, build, observe_all, step
 from tests.support.models import relative_error
+from turnout.model.tuning import Tuning
 from turnout.testing.ranks import run_ranks
+from turnout_plugins.adapters.lora import LoRA
 
 RING = {"cp_rotate": "ring"}
 INTERLEAVED = {"pp_schedule": "interleaved"}
@@ -104,6 +106,14 @@ for ranks, layout in [(2, "cp 2"), (2, "tp 2"), (2, "pp 2"), (3, "ring 3"), (4, 
     CASES[ranks][f"{layout}, windows"] = Case(LAYOUTS[ranks][layout], MODERN, documents=True, **FAST)
     wide = MODERN | {"norm": "layernorm", "bias": True, "mlp": "geglu"}
     CASES[ranks][f"{layout}, windows, standard"] = Case(LAYOUTS[ranks][layout], wide, documents=ranks == 3)
+# The first stage of a pipeline has nothing to train in the second of these.
+LORA, TOP = Tuning(LoRA(rank=3, dropout=0.2)), Tuning(freeze=["tokens", "positions", "blocks.[01]"])
+for ranks, layout in [(2, "cp 2"), (2, "tp 2"), (2, "pp 2"), (4, "shard 2 x pp 2"), (4, "cp 2 x tp 2")]:
+    mesh, sizes = LAYOUTS[ranks][layout] | {"reshard": ranks == 4}, {"n_layers": 3, "n_kv_heads": 2, "seq_len": 17}
+    sparse = {"real_labels": (0, 0, 0, 0, 5, 1), "skips_unlabeled": True}
+    CASES[ranks][f"{layout}, lora"] = Case(mesh, sizes, tuning=LORA, recompute=ranks == 4, **sparse, **FAST)
+    if "pp" in layout or layout == "tp 2":
+        CASES[ranks][f"{layout}, frozen"] = Case(mesh, sizes, loss=ZLoss(), terms=("logit_z",), tuning=TOP, **sparse)
 
 
 @cache

@@ -23,8 +23,8 @@ def test_new_packages_install_pass_their_tests_and_train_together(tmp_path, reci
         capture_output=True,
         text=True,
     )
-    assert "12 passed" in tests.stdout, tests.stdout
-    parts = [f"{kind}=my-{kind}" for kind in KINDS if kind != "architecture"]
+    assert f"{2 * len(KINDS)} passed" in tests.stdout, tests.stdout
+    parts = [f"{kind}=my-{kind}" for kind in KINDS if kind not in ("architecture", "adapter")]
     turnout("train", recipe, *parts, "train.steps=20", "--nproc", 2, env=site)
     assert losses(tmp_path / "run")[-1] < losses(tmp_path / "run")[0] - 1
 

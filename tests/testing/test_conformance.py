@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tests.support.commands import turnout
-from tests.testing.faulty import architectures, blocks, kernels, losses, meshes, optimizers, others
+from tests.testing.faulty import adapters, architectures, blocks, kernels, losses, meshes, optimizers, others
 from turnout import UserError
 from turnout.api import Kernels, LossBuilder, Unavailable
 from turnout.registry.discovery import Registry
@@ -22,7 +22,7 @@ BUILT_INS = [
 ]
 FAULTS = {
     f"{module.__name__.rpartition('.')[2]}: {name}": fault
-    for module in (architectures, blocks, kernels, losses, meshes, optimizers, others)
+    for module in (adapters, architectures, blocks, kernels, losses, meshes, optimizers, others)
     for name, fault in module.FAULTS.items()
 }
 

@@ -13,6 +13,8 @@ class Base(BaseModel, frozen=True, defer_build=True):
     location: str
     """A folder, one checkpoint of a run, or a Hub model as `name@commit`."""
     fingerprint: str
+    vocab_size: int
+    """Before the run added rows for any new tokens."""
 
 
 class Adaptation(BaseModel, frozen=True, defer_build=True):

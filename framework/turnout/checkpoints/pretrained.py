@@ -28,8 +28,8 @@ class Pretrained:
     tokenizer: Tokenizer | None
     fingerprint: str
     """Tells this model from others wherever it lies."""
-    location: str
-    """From which just this model opens again: a folder, one checkpoint of a run, or `name@commit`."""
+    source: Base
+    """From where just this model opens again."""
     check_parameters: Callable[[Collection[str]], None]
     """Raises `UserError` unless these are the names of its parameters."""
     load: Callable[[Sequence[Weight]], None]
@@ -48,7 +48,7 @@ class Pretrained:
     @property
     def base(self) -> Base | None:
         """Where a run that starts here, and has an adapter, finds its frozen weights again."""
-        return self.adaptation.base if self.adaptation else Base(location=self.location, fingerprint=self.fingerprint)
+        return self.adaptation.base if self.adaptation else self.source
 
     @staticmethod
     def of(saved: Checkpoint, fingerprint: str | None = None) -> "Pretrained":
@@ -59,7 +59,7 @@ class Pretrained:
             state.shape,
             saved.tokenizer,
             fingerprint,
-            str(saved.path.resolve()),
+            Base(location=str(saved.path.resolve()), fingerprint=fingerprint, vocab_size=state.shape.vocab_size),
             saved.check_parameters,
             saved.load,
             carried=saved.carried,

@@ -14,7 +14,11 @@ def export(
     folder: Annotated[str, typer.Argument(metavar="DIR", help="A new or empty folder.")],
     overrides: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[plugins=FILE]", help="Unpackaged plugins that the run needs.", show_default=False),
+        typer.Argument(
+            metavar="[KEY=VALUE]...",
+            help="plugins=FILE for unpackaged plugins, and model.init_from=PATH if an adapter's base has moved.",
+            show_default=False,
+        ),
     ] = None,
     dtype: Annotated[str, typer.Option(metavar="fp32|bf16|fp16", help="Of the stored weights.")] = "fp32",
     tokenizer: Annotated[
@@ -24,10 +28,12 @@ def export(
     architecture: Annotated[
         str, typer.Option(metavar="NAME", help="In place of the imported one, or else the best known that fits.")
     ] = "auto",
+    adapter: Annotated[bool, typer.Option("--adapter", help="Write only the adapter, for PEFT.")] = False,
 ) -> None:
-    """Write a run as a Hugging Face model folder, with its tokenizer."""
+    """Write a run as a Hugging Face model folder, with its tokenizer. An adapter is merged into the weights."""
     config = turnout.export(
-        run, folder, *(overrides or ()), dtype=dtype, tokenizer=tokenizer, architecture=architecture
+        run, folder, *(overrides or ()), dtype=dtype, tokenizer=tokenizer, architecture=architecture, adapter=adapter
     )
     size = sum(path.stat().st_size for path in local_path(folder).iterdir())
-    print(printable(f"{folder}: {config['architectures'][0]} in {config['dtype']}, {size / 1e6:,.1f} MB"))
+    what = f"LoRA of rank {config['r']}" if adapter else f"{config['architectures'][0]} in {config['dtype']}"
+    print(printable(f"{folder}: {what}, {size / 1e6:,.1f} MB"))

@@ -8,12 +8,14 @@ from turnout.base.errors import UserError, suggestion
 from turnout.base.hub import CONFIG
 from turnout.base.storage import local_path
 from turnout.checkpoints.blocks import choose_block
+from turnout.checkpoints.format import Checkpoint
 from turnout.checkpoints.huggingface.carried import settings
 from turnout.checkpoints.huggingface.config import export_config
 from turnout.checkpoints.huggingface.exporting import export_model
 from turnout.checkpoints.huggingface.folder import filling
+from turnout.checkpoints.huggingface.peft import export_adapter
 from turnout.checkpoints.merging import merged
-from turnout.checkpoints.pretrained import Pretrained, open_run, tokenizer_for
+from turnout.checkpoints.pretrained import Pretrained, is_run, open_run, tokenizer_for
 from turnout.commands.opening import base_keys, naming_plugins, refuse_others, registry_for, with_named_base
 from turnout.contracts.precision import DTYPES
 
@@ -25,10 +27,12 @@ def export(
     dtype: str = "fp32",
     tokenizer: str = "auto",
     architecture: str = "auto",
+    adapter: bool = False,
 ) -> dict[str, Any]:
     """Write a run into a new or empty folder that Transformers loads, and return its `config.json`.
 
-    The one override that applies is `plugins=...`, for an unpackaged block or architecture.
+    An adapter is merged into the weights. With `adapter`, it is written alone, for PEFT, and its config is returned.
+    The overrides that apply are `plugins=...`, for unpackaged plugins, and `model.init_from=...`, for a moved base.
     """
     run, folder = local_path(run), local_path(folder)
     stored = next((each for name, each in DTYPES.items() if name == dtype.lower()), None)
@@ -38,8 +42,10 @@ def export(
     with filling(folder) as draft:
         saved = with_named_base(open_run(run), overrides)
         refuse_others(overrides, ["plugins", *base_keys(saved.state)])
+        if adapter:
+            _check_has_adapter(saved)
         with naming_plugins(saved.state, overrides):
-            model = merged(Pretrained.of(saved), registry)
+            model = Pretrained.of(saved) if adapter else merged(Pretrained.of(saved), registry)
             try:
                 block = choose_block(model.block, registry)
             except UserError as error:
@@ -50,4 +56,16 @@ def export(
             described = export_config(model.shape, block, settings(model.carried, CONFIG), registry, architecture)
         if (chosen := tokenizer_for(model, tokenizer)) is None:
             warnings.warn(f"{run} records no tokenizer, so none is written. --tokenizer names one.", stacklevel=2)
+        if adapter:
+            return export_adapter(model, described, chosen, draft, stored, registry)
         return export_model(model, described, chosen, draft, stored)
+
+
+def _check_has_adapter(saved: Checkpoint) -> None:
+    adaptation, remedy = saved.state.adaptation, "Leave --adapter out to export the whole model."
+    if adaptation is None:
+        raise UserError(f"{saved.path} was trained without an adapter. {remedy}")
+    if adaptation.base is None:
+        raise UserError(f"{saved.path} started from random weights, so there is no model to load it onto. {remedy}")
+    if is_run(Path(base := adaptation.base.location)):
+        warnings.warn(f"PEFT loads this adapter onto the model that `turnout export {base} DIR` writes.", stacklevel=3)

@@ -9,7 +9,7 @@ from turnout.base.errors import UserError, suggestion
 from turnout.registry.discovery import Registry
 
 _TEMPLATES = Path(__file__).with_name("templates")
-KINDS = ("precision", "mixin", "block", "mesh", "partitioner", "architecture")
+KINDS = ("precision", "mixin", "block", "adapter", "mesh", "partitioner", "architecture")
 
 
 def usage(kind: str, name: str) -> str:
@@ -18,6 +18,9 @@ def usage(kind: str, name: str) -> str:
         model = "model={norm: rmsnorm, mlp: swiglu, positions: rope, bias: false, window: [16, null]}"
         train = f'turnout train quickstart "{model}" run_dir=runs/{name}'
         return f"{train}\nturnout export runs/{name} {name}-model --architecture {name}"
+    if kind == "adapter":
+        tune = f"turnout train quickstart model.init_from=runs/quickstart adapter={name} run_dir=runs/{name}"
+        return f"turnout train quickstart\n{tune}"
     return f"turnout train quickstart {kind}={name} run_dir=runs/{name}"
 
 

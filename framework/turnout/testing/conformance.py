@@ -16,6 +16,7 @@ from turnout.recipe.recipe import choose
 from turnout.registry.discovery import Registry
 from turnout.registry.hooks import CONTRACTS
 from turnout.testing import (
+    adapters,
     architectures,
     blocks,
     kernels,
@@ -35,6 +36,7 @@ _CHECKS: dict[str, Sequence[Callable[[Any, Lab], None]]] = {
     "precision": values.PRECISION_CHECKS,
     "mixin": mixins.CHECKS,
     "block": blocks.CHECKS,
+    "adapter": adapters.CHECKS,
     "kernels": kernels.CHECKS,
     "mesh": meshes.CHECKS,
     "partitioner": partitioners.CHECKS,

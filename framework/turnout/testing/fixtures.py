@@ -18,6 +18,7 @@ from turnout.model.block import BlockBuilder
 from turnout.model.initial import distributions, initialize, model_on_meta
 from turnout.model.layers import Normal
 from turnout.model.local import LocalModel
+from turnout.model.tuning import UNTUNED, Tuning
 from turnout.recipe.merging import built_in_recipes
 from turnout.recipe.recipe import Recipe, load_recipe
 from turnout.registry.discovery import Registry
@@ -69,12 +70,14 @@ def local_model(
     *,
     attention: AttentionBackend | None = None,
     registry: Registry | None = None,
+    tuning: Tuning = UNTUNED,
 ) -> LocalModel:
     """An initialized model in this process, by default the reference one. Its `.model` is the `GPT`."""
     found, precision = find_device(device), precision or Precision()
     block = resolve("block", block or reference().block.options, found, precision, registry)
     loss = resolve("loss", loss or reference().loss.options, found, precision, registry)
-    model = model_on_meta(shape, precision, block, attention or block.attention_backend(), loss, found.torch, seed)
+    attention = attention or block.attention_backend()
+    model = model_on_meta(shape, precision, block, attention, loss, found.torch, seed, tuning)
     initial = distributions(model)
     local = LocalModel(model, found.torch)
     for weight in local.weights:

@@ -18,6 +18,7 @@ from turnout.contracts.shape import ModelShape
 from turnout.model.block import BlockBuilder
 from turnout.model.initial import model_on_meta
 from turnout.model.mesh import MeshBuilder
+from turnout.model.tuning import UNTUNED, Tuning
 from turnout.testing.fixtures import expect, local_model, random_batch, reference, relative_error, scramble
 from turnout.testing.lab import Lab
 
@@ -43,15 +44,16 @@ class Trial:
         block: BlockBuilder | None = None,
         loss: LossBuilder | None = None,
         precision: Precision | None = None,
+        tuning: Tuning = UNTUNED,
     ) -> None:
         device, precision = find_device("cpu"), precision or Precision()
-        self.alone = local_model(shape, block, loss, precision, registry=lab.registry)
+        self.alone = local_model(shape, block, loss, precision, registry=lab.registry, tuning=tuning)
         block = lab.resolve("block", block or reference().block.options, precision)
         loss = lab.resolve("loss", loss or reference().loss.options, precision)
         self.layout = mesh.layout(World(1, dist.get_world_size(), dist.get_rank()), shape, block.split(shape))
         built = mesh.build(self.layout, device, precision)
         attention = built.wrap_attention(block.attention_backend())
-        self.gpt = model_on_meta(shape, precision, block, attention, loss, device.torch)
+        self.gpt = model_on_meta(shape, precision, block, attention, loss, device.torch, tuning=tuning)
         built.split(self.gpt, block.split(shape))
         self.model = built.shard(self.gpt)
         self.batch, self.mixin = random_batch(shape, _SAMPLES), Mixin(precision.compute)

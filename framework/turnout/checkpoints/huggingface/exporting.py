@@ -35,14 +35,14 @@ def export_model(
     if tokenizer is None:
         ids: dict[str, int | None] = dict.fromkeys(f"{role}_id" for role in _ROLES)
     else:
-        ids = _write_tokenizer(folder, tokenizer, imported=bool(model.carried))
+        ids = write_tokenizer(folder, tokenizer, imported=bool(model.carried))
     if SENTENCEPIECE in model.carried:
         (folder / SENTENCEPIECE).write_bytes(model.carried[SENTENCEPIECE])
     unused = range(tokenizer.vocab_size if tokenizer else rows, rows)
-    _write_json(folder / GENERATION, generation_config(model.carried, ids, unused))
+    write_json(folder / GENERATION, generation_config(model.carried, ids, unused))
     # Transformers 4 reads the first name for the dtype, and Transformers 5 the second.
     dtypes = dict.fromkeys(("torch_dtype", "dtype"), str(dtype).removeprefix("torch."))
-    _write_json(folder / CONFIG, config := with_special_ids(described.config, ids) | dtypes)
+    write_json(folder / CONFIG, config := with_special_ids(described.config, ids) | dtypes)
     return config
 
 
@@ -64,7 +64,7 @@ def _write_weights(folder: Path, model: Pretrained, links: Sequence[Link], dtype
         name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
         _write_file(folder / name, model, shard, dtype)
         places |= {link.name: name for link in shard}
-    _write_json(folder / INDEX, {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places})
+    write_json(folder / INDEX, {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places})
 
 
 def _write_file(path: Path, model: Pretrained, links: Sequence[Link], dtype: torch.dtype) -> None:
@@ -82,11 +82,21 @@ def _write_file(path: Path, model: Pretrained, links: Sequence[Link], dtype: tor
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for link in links:
-            pieces = _pieces(model, link)
-            for piece in [torch.cat(list(pieces)).t()] if link.transposed else pieces:
-                if dtype == torch.float16 and piece.abs().max() > torch.finfo(dtype).max:
-                    raise UserError(f"{link.name} has values that are too large for fp16. Export bf16 or fp32.")
-                file.write(piece.to(dtype).contiguous().view(torch.uint8).numpy().data)
+            for piece in [read_tensor(model, link)] if link.transposed else _pieces(model, link):
+                file.write(narrowed(link.name, piece, dtype).view(torch.uint8).numpy().data)
+
+
+def narrowed(name: str, values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Contiguous values in the dtype to store."""
+    if dtype == torch.float16 and values.abs().max() > torch.finfo(dtype).max:
+        raise UserError(f"{name} has values that are too large for fp16. Export bf16 or fp32.")
+    return values.to(dtype).contiguous()
+
+
+def read_tensor(model: Pretrained, link: Link) -> Tensor:
+    """One of Transformers' tensors, whole and in fp32."""
+    rows = torch.cat(list(_pieces(model, link)))
+    return rows.t() if link.transposed else rows
 
 
 def _pieces(model: Pretrained, link: Link) -> Iterator[Tensor]:
@@ -101,11 +111,11 @@ def _pieces(model: Pretrained, link: Link) -> Iterator[Tensor]:
             yield piece
 
 
-def _write_tokenizer(folder: Path, tokenizer: Tokenizer, *, imported: bool) -> dict[str, int | None]:
+def write_tokenizer(folder: Path, tokenizer: Tokenizer, *, imported: bool) -> dict[str, int | None]:
     """Returns the ids of its special tokens, under the keys that a model's config has for them."""
     definition, config = tokenizer.exported(imported=imported)
     (folder / DEFINITION).write_text(definition, encoding="utf-8")
-    _write_json(folder / TOKENIZER_CONFIG, GENERIC_CONFIG | config)
+    write_json(folder / TOKENIZER_CONFIG, GENERIC_CONFIG | config)
     ids = tokenizer.vocabulary() | {
         token["content"]: token["id"] for token in json.loads(definition).get("added_tokens", ())
     }
@@ -113,5 +123,5 @@ def _write_tokenizer(folder: Path, tokenizer: Tokenizer, *, imported: bool) -> d
     return special | {"bos_token_id": tokenizer.start_id}
 
 
-def _write_json(path: Path, content: dict[str, Any]) -> None:
+def write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

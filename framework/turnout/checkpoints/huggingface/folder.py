@@ -10,6 +10,7 @@ from turnout.base.hub import CONFIG
 from turnout.base.locks import exclusive
 from turnout.base.storage import publish, sync
 
+ADAPTER_CONFIG = "adapter_config.json"
 _UNFINISHED = ".unfinished-export-"
 
 
@@ -25,7 +26,7 @@ def filling(folder: Path) -> Iterator[Path]:
             raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from error
         try:
             yield draft
-            files = sorted(draft.iterdir(), key=lambda path: path.name == CONFIG)
+            files = sorted(draft.iterdir(), key=lambda path: path.name in (CONFIG, ADAPTER_CONFIG))
             for path in files:  # This is the slow part, so it is over before the first file appears.
                 sync(path)
             for path in files:

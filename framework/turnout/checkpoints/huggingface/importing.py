@@ -11,6 +11,7 @@ from torch import Tensor
 
 from turnout.base.errors import UserError
 from turnout.base.hub import CONFIG, Repository, open_tensors
+from turnout.checkpoints.adaptation import Base
 from turnout.checkpoints.huggingface.carried import collect
 from turnout.checkpoints.huggingface.config import Described, read_config
 from turnout.checkpoints.huggingface.tensors import Link, link_tensors
@@ -107,12 +108,12 @@ def open_described(repository: Repository, described: Described) -> Pretrained:
             )
         for parameter in parameters:
             sources[parameter].append((link, stored))
-    held = _Parameters(reference, dict(sources))
+    held, fingerprint = _Parameters(reference, dict(sources)), digest.hexdigest()[:16]
     return Pretrained(
         described.shape,
         tokenizer,
-        digest.hexdigest()[:16],
-        repository.location,
+        fingerprint,
+        Base(location=repository.location, fingerprint=fingerprint, vocab_size=described.shape.vocab_size),
         held.check,
         held.load,
         _DTYPES[matched[0][1].dtype],
