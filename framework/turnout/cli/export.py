@@ -16,7 +16,7 @@ def export(
         list[str] | None,
         typer.Argument(
             metavar="[KEY=VALUE]...",
-            help="plugins=FILE for unpackaged plugins, and model.init_from=PATH if an adapter's base has moved.",
+            help="plugins=FILE if unpackaged; model.init_from=PATH for a moved base.",
             show_default=False,
         ),
     ] = None,

@@ -12,6 +12,7 @@ ACTIVATIONS = "model={n_layers: 3, n_heads: 2, d_model: 64, seq_len: 64, vocab_s
 WEIGHTS = "model={n_layers: 2, n_heads: 2, d_model: 128, seq_len: 8, vocab_size: 1000} | train.global_batch=4"
 LLAMA = "model={norm: rmsnorm, mlp: swiglu, positions: rope, bias: false, tie_embeddings: false, dropout: 0.1}"
 STANDARD, RECOMPUTE, BF16 = "block=standard", "train.activation_checkpointing=true", "precision.dtype=bf16"
+LORA = "adapter=lora"
 
 BOTH_BLOCKS = [[ACTIVATIONS, *block, *recompute] for block in ([], [STANDARD]) for recompute in ([], [RECOMPUTE])]
 ONE_RANK = [
@@ -21,12 +22,14 @@ ONE_RANK = [
     [WEIGHTS, BF16],
     [WEIGHTS, "train.micro_batch=1", "optimizer=muon"],
     [WEIGHTS, "train.micro_batch=1", "precision=pure", BF16],
+    [ACTIVATIONS, LLAMA, BF16, LORA],
 ]
 TWO_RANKS = [
     *BOTH_BLOCKS,
     [WEIGHTS, BF16, "train.micro_batch=1"],
     [WEIGHTS, "mesh.reshard=true"],
     [WEIGHTS, "mesh.reshard=false"],
+    [ACTIVATIONS, BF16, LORA, "mesh.tp=2"],
     [ACTIVATIONS, "mesh.tp=2"],
     [ACTIVATIONS, "mesh.pp=2"],
 ]
@@ -34,6 +37,7 @@ TRAFFIC = [
     [WEIGHTS, BF16, "train.micro_batch=1"],
     [WEIGHTS, "mesh.reshard=true", "train.micro_batch=1"],
     [WEIGHTS, "mesh.dp_replicate=2"],
+    [WEIGHTS, LORA],
     [ACTIVATIONS, "mesh.cp=2"],
     [ACTIVATIONS, "mesh.tp=2"],
     [ACTIVATIONS, "mesh.pp=2"],
