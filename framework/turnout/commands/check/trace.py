@@ -103,7 +103,9 @@ def trace_model(plan: Plan, model: GPT, share: Share) -> Costs:
     ]
     samples = dict(zip(kinds, model.blocks.values(), strict=True))
     with _Meter() as meter, torch.enable_grad():
-        give_memory(model, lambda name, _: torch.empty(share.shapes[name], dtype=model.precision.parameter))
+        give_memory(
+            model, lambda name, _: torch.empty(share.shapes[name], dtype=_dtype_in_use(plan, share.dtypes[name]))
+        )
         for parameter in model.parameters():
             parameter.grad_dtype = share.gradient
         if (split := plan.block.split(plan.shape)) and share.ways > 1:
@@ -115,8 +117,13 @@ def trace_model(plan: Plan, model: GPT, share: Share) -> Costs:
     return Costs(embedding, [by_kind[kind] for kind in kinds], loss)
 
 
-def _fake_parameter(shape: Sequence[int], like: Tensor, model: GPT, share: Share) -> nn.Parameter:
-    fake = nn.Parameter(torch.empty(shape, dtype=model.precision.parameter), like.requires_grad)
+def _dtype_in_use(plan: Plan, stored: torch.dtype) -> torch.dtype:
+    """One process uses a narrow frozen weight as it is stored, where FSDP would gather it in the policy's dtype."""
+    return stored if plan.world.size == 1 and stored != torch.float32 else plan.precision.parameter
+
+
+def _fake_parameter(like: Tensor, share: Share) -> nn.Parameter:
+    fake = nn.Parameter(torch.empty(like.shape, dtype=like.dtype), like.requires_grad)
     fake.grad_dtype = share.gradient
     return fake
 
@@ -134,7 +141,7 @@ def _forward_backward(plan: Plan, model: GPT, blocks: Sequence[nn.Module], share
     batch = Batch.from_windows(windows, starts, windows[:, 0].clone() if plan.needs_dropout_keys else None)
     context = replace(model.context(batch), stream_positions=batch.positions[:, : share.rows].contiguous())
     # Untied here: autograd adds a tied table's two gradients in place, but not those of fake tensors.
-    projection = _fake_parameter(model.projection.shape, model.projection, model, share)
+    projection = _fake_parameter(model.projection, share)
     if plan.world.size == 1:
         model.add_rows_in_place(plan.device.type)
     if model.tokens.in_place and plan.shape.tie_embeddings:  # Its rows go to the gradient that the loss has left.

@@ -4,7 +4,7 @@ from turnout.base.units import size
 from turnout.commands.check.preflight import Memory, Preflight
 
 _PARTS = {
-    "weights": "weights, in fp32",
+    "weights": "stored weights",
     "optimizer": "optimizer state",
     "working_weights": "weights cast or gathered",
     "gradients": "gradients",
