@@ -116,3 +116,8 @@ def test_auto_goes_on_without_a_graph_that_cannot_be_made_or_would_not_pay(tmp_p
 def test_a_required_graph_names_the_line_that_prevents_it(tmp_path):
     with pytest.raises(UserError, match=r"waits for the GPU at block\.py:7"):
         curve(job_for(write_recipe(tmp_path), [], Imitation(wait="block.py:7"), required=True))
+
+
+def test_a_graph_that_is_asked_for_and_cannot_be_made_is_an_error(tmp_path):
+    with pytest.raises(UserError, match=r"train\.cuda_graph.*not on a GPU"):
+        job_for(write_recipe(tmp_path), ["train.cuda_graph=true"])

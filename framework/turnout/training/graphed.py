@@ -17,6 +17,7 @@ from turnout.contracts.batch import Batch
 from turnout.contracts.mesh import Objective, ShardedModel
 from turnout.contracts.mixin import Mixin
 from turnout.model.terms import Terms
+from turnout.training.plan import Plan
 
 _Result = tuple[Tensor, list[Tensor]]
 
@@ -79,6 +80,20 @@ class GraphedModel(ShardedModel):
         self.replays += 1
         self._terms.put(self._graph.terms)
         return self._graph.share, list(self._graph.grads)
+
+
+def with_graph(model: ShardedModel, terms: Terms, plan: Plan) -> ShardedModel:
+    """The model, graphed if `train.cuda_graph` asks for that or allows it."""
+    wanted = plan.recipe.settings.train.cuda_graph
+    obstacles = {
+        "the run is not on a GPU": plan.device.type != "cuda",
+        "the run has several ranks": plan.world.size > 1,
+        "the documents in each batch decide which kernels run": plan.data.mask_documents,
+    }
+    obstacle = next((reason for reason, applies in obstacles.items() if applies), None)
+    if obstacle and wanted is True:
+        raise plan.recipe.error("train.cuda_graph", f"there can be no graph, since {obstacle}. Set it to auto.")
+    return model if obstacle or not wanted else GraphedModel(model, terms, CudaGraphs(), required=wanted is True)
 
 
 def _tensors(batches: Sequence[Batch]) -> list[Tensor]:
