@@ -94,6 +94,8 @@ class TrainSettings(Options):
     """Save and stop after this step, leaving the schedule as it is."""
     compile: bool | Auto = "auto"
     """Compile each block. `auto` does so where the block says that it pays."""
+    cuda_graph: bool | Auto = False
+    """Replay the forward and backward passes as a CUDA graph. `auto` does so if the host holds the GPU back."""
     activation_checkpointing: bool = False
     """Keep only each block's input, and compute the rest again in the backward pass."""
     deterministic: bool | Auto = "auto"

@@ -18,6 +18,7 @@ from turnout.model.gpt import GPT
 from turnout.model.initial import distributions, initialize, model_on_meta
 from turnout.model.layers import Normal
 from turnout.model.tuning import adapter_parameters, adapters
+from turnout.training.graphed import with_graph
 from turnout.training.optimizer import MixedOptimizer
 from turnout.training.plan import Plan
 from turnout.training.reported import ReportedTerms
@@ -99,7 +100,9 @@ def assemble(plan: Plan, saved: Checkpoint | None = None) -> Job:
         gpt.step.fill_(saved.state.step)
         saved.load(optimizer.state_shards())
         optimizer.mixin.load_state_dict(saved.state.mixins.get(plan.mixin.name, optimizer.mixin.state_dict()))
-    return Job(plan, gpt, model, ReportedTerms(gpt.terms), optimizer, partitioner, parameters)
+    return Job(
+        plan, gpt, with_graph(model, gpt.terms, plan), ReportedTerms(gpt.terms), optimizer, partitioner, parameters
+    )
 
 
 def recomputed(forward: Callable[[Tensor, Context], Tensor | Output], x: Tensor, context: Context) -> Tensor | Output:
