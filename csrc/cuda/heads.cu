@@ -58,8 +58,6 @@ struct Features : Strip<THREADS, HEADS * HEAD_DIM / PARTS, VECTOR, ROWS> {
   static TURNOUT_INLINE float mean(float sum) { return lanes_sum<PART / VECTOR>(sum) * (1.0f / HEAD_DIM); }
 };
 
-constexpr Absent* NONE = nullptr;
-
 // With `positions`, queries and keys are rotated in `direction`, 1 or -1. With gains, RMSNorm comes before that.
 template <int THREADS, int HEAD_DIM, int VECTOR, int ROWS, int HEADS, int SLOTS, int PAIRS>
 TURNOUT_INLINE void move_heads(const auto* query, const auto* key, const auto* value, const auto* positions,

@@ -9,6 +9,8 @@ using Index = long long;
 
 struct Absent {};
 
+#define NONE static_cast<Absent*>(nullptr)
+
 template <class Pointer>
 constexpr bool points_to_data = true;
 template <>
@@ -39,9 +41,30 @@ struct Pack<T, 1> {
   TURNOUT_INLINE void set(const float* values) { bits = narrow(T{}, values[0], 0.0f); }
 };
 
-template <int N>
-struct alignas(N < 4 ? 4 * N : 16) Pack<float, N> {
-  float elements[N];
+// 8-bit elements are only ever written or moved.
+template <class T, int N>
+  requires(sizeof(T) == 1 && N >= 4)
+struct alignas(N) Pack<T, N> {
+  unsigned quads[N / 4];
+  TURNOUT_INLINE void set(const float* values) {
+    UNROLLED(i, N / 4) {
+      const float* four = values + 4 * i;
+      quads[i] = __byte_perm(narrow(T{}, four[0], four[1]), narrow(T{}, four[2], four[3]), 0x5410);
+    }
+  }
+};
+
+template <class T, int N>
+  requires(sizeof(T) == 1 && N < 4)
+struct alignas(N) Pack<T, N> {
+  unsigned char bytes[N];
+  TURNOUT_INLINE void set(const float* values) { UNROLLED(i, N) bytes[i] = narrow(T{}, values[i], 0.0f); }
+};
+
+template <class T, int N>
+  requires(sizeof(T) == 4)
+struct alignas(N < 4 ? 4 * N : 16) Pack<T, N> {
+  T elements[N];
   TURNOUT_INLINE float operator[](int i) const { return elements[i]; }
   TURNOUT_INLINE void set(const float* values) { UNROLLED(i, N) elements[i] = values[i]; }
 };
@@ -59,12 +82,30 @@ TURNOUT_INLINE Pack<T, N> load(const T* tensor, Index at) {
   else return {};
 }
 
+template <class T, int N>
+TURNOUT_INLINE Pack<T, N> packed(const float (&values)[N]) {
+  Pack<T, N> pack;
+  pack.set(values);
+  return pack;
+}
+
+// `values` as a tensor of this dtype would hold them.
+template <class T, int N>
+TURNOUT_INLINE Pack<T, N> rounded_like(const T*, const float (&values)[N]) {
+  return packed<T>(values);
+}
+
+template <class T, int N>
+TURNOUT_INLINE void write(T* address, const Pack<T, N>& pack) {
+  if constexpr (sizeof(T) == 2 && N == 8) write_word(address, pack.pairs);
+  else *reinterpret_cast<Pack<T, N>*>(address) = pack;
+}
+
 // Returns what was stored, which is `values` rounded to the tensor's dtype.
 template <int N, class T>
 TURNOUT_INLINE Pack<T, N> store(T* tensor, Index at, const float (&values)[N]) {
-  Pack<T, N> pack;
-  pack.set(values);
-  if constexpr (GIVEN(tensor)) *reinterpret_cast<Pack<T, N>*>(tensor + at) = pack;
+  const auto pack = packed<T>(values);
+  if constexpr (GIVEN(tensor)) write(tensor + at, pack);
   return pack;
 }
 

@@ -48,3 +48,10 @@ TURNOUT_INLINE float block_max(float value) {
   reduce<THREADS>(values, [](float a, float b) { return fmaxf(a, b); });
   return values[0];
 }
+
+template <int THREADS>
+TURNOUT_INLINE float block_peak(float value) {
+  float values[] = {value};
+  reduce<THREADS>(values, [](float a, float b) { return max_magnitude(a, b); });
+  return values[0];
+}

@@ -22,6 +22,8 @@ NAMES = {
     "cudnn_backward": "torch:ops.aten._scaled_dot_product_cudnn_attention_backward",
     "cpu_flash_forward": "torch:ops.aten._scaled_dot_product_flash_attention_for_cpu",
     "cpu_flash_backward": "torch:ops.aten._scaled_dot_product_flash_attention_for_cpu_backward",
+    "scaled_mm": "torch:_scaled_mm",
+    "int_mm": "torch:_int_mm",
     "unique": "torch:ops.aten._unique2.default",
     "grouped_mm": "torch:ops.aten._grouped_mm",
     "extension": "torch:_C.__file__",

@@ -19,7 +19,7 @@ void __syncthreads();
 float __shfl_xor_sync(unsigned lanes, float value, int distance);
 int run_grid(void (*thread)(void**), void** parameters, unsigned blocks, unsigned threads);
 float exp2f(float), expm1f(float), logf(float), log1pf(float), sqrtf(float), fabsf(float), rintf(float);
-float fmaxf(float, float), fmaf(float, float, float);
+float fmaxf(float, float), fminf(float, float), ldexpf(float, int), fmaf(float, float, float);
 }
 
 #define __sinf __builtin_sinf
@@ -28,12 +28,29 @@ inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline float __fdividef(float x, float y) { return x / y; }
 inline float __fmul_rn(float x, float y) { return x * y; }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
+inline void atomicMax(unsigned* most, unsigned value) { *most = value > *most ? value : *most; }
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  unsigned chosen = 0;
+  for (int i = 0; i < 4; ++i) chosen |= ((high * (1ull << 32) | low) >> 8 * (selector >> 4 * i & 7) & 0xFF) << 8 * i;
+  return chosen;
+}
 
 inline float half_to_float(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 inline unsigned float_to_half(float x) { return __builtin_bit_cast(unsigned short, _Float16(x)); }
 inline unsigned float_to_bfloat(float x) {
   const unsigned bits = __builtin_bit_cast(unsigned, x);
   return x != x ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
+// To nearest even, and saturating. With 3 bits of mantissa it is e4m3, and with 2, e5m2.
+template <int MANTISSA>
+unsigned float_to_fp8(float x) {
+  if (x != x) return 0x7F;
+  const int lowest = MANTISSA == 3 ? -6 : -14;
+  const float size = fminf(fabsf(x), MANTISSA == 3 ? 448 : 57344);
+  const int exponent = fmaxf(int(__float_as_uint(size) >> 23) - 127, lowest);
+  return __float_as_uint(x) >> 31 << 7 | ((exponent - lowest << MANTISSA) + int(rintf(ldexpf(size, MANTISSA - exponent))));
 }
 
 // Calls a kernel as the driver does, with the address of each argument.

@@ -1,10 +1,9 @@
 """How each operation is laid out on a GPU: its kernel, the sizes of its blocks and grid, and its arguments."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, cast
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -12,40 +11,27 @@ from torch import Tensor
 from turnout.api import IGNORE, internals
 from turnout_plugins.kernels import activation, adamw, cross_entropy, norm, rope
 from turnout_plugins.kernels.adamw import Tensors
-from turnout_plugins.kernels.cuda.program import Argument, Program, address, kinds_of
+from turnout_plugins.kernels.cuda.grid import (
+    WORD,
+    Grid,
+    Machine,
+    access,
+    aligned,
+    as_rows,
+    ceil,
+    column_sums,
+    strips,
+    threads_for,
+)
+from turnout_plugins.kernels.cuda.program import Argument, address
 from turnout_plugins.kernels.norm import Four, Maybe
 from turnout_plugins.kernels.op import implement
 from turnout_plugins.kernels.rope import Heads
 
-_WARP = 32
-_WORD = 16
-"""Bytes in the widest access."""
-_STRIP_THREADS = 128
 _Angles = tuple[Maybe, Maybe, float]
 """Positions, frequencies and magnitude."""
-
-
-class Machine(Protocol):
-    """What runs kernels: a GPU, or in tests an imitation of one."""
-
-    multiprocessors: int
-
-    def run(self, program: Program, blocks: int, arguments: Sequence[Argument]) -> None: ...
-
-
-@dataclass(frozen=True)
-class Grid:
-    """The sizes of a launch."""
-
-    machine: Machine
-    blocks: int
-    threads: int
-    resident: int = 1
-
-    def run(self, file: str, function: str, constants: tuple[int, ...], *arguments: Argument) -> None:
-        if self.blocks:
-            program = Program(file, function, self.threads, self.resident, constants, kinds_of(arguments))
-            self.machine.run(program, self.blocks, arguments)
+_WIDE_ONLY: Four = None, None, None, None
+"""For a norm's `quantized`, which is otherwise the 8-bit values, their scale, their peak and the factors."""
 
 
 @dataclass(frozen=True)
@@ -71,46 +57,47 @@ class Launches:
     def add_norm(
         self, out: Four, /, x: Maybe, branch: Maybe, keys: Maybe, positions: Maybe, site: Maybe, rate: float,
         gain: Maybe, shift: Maybe, eps: float, rms: bool, dtype: torch.dtype, center: bool,
+        quantized: Four = _WIDE_ONLY,
     ) -> None:
         like = cast(Tensor, branch if x is None else x)
-        rows, width = _rows(like)
-        constants = width, _vector(width, x, branch, out[1], gain, shift), rms
-        grid = Grid(self.machine(like.device), rows, _threads(width, each=24, most=1024))
+        rows, width = as_rows(like)
+        constants = width, access(width, x, branch, out[1], gain, shift), rms
+        grid = Grid(self.machine(like.device), rows, threads_for(width, each=24, most=1024))
         dropout = _dropout(keys, positions, site, rate)
-        grid.run("norm.cu", "add_norm", constants, x, branch, *dropout, gain, shift, eps, *out)
+        grid.run("norm.cu", "add_norm", constants, x, branch, *dropout, gain, shift, eps, *out, *quantized)
 
     def add_norm_backward(
         self, out: Four, /, grad_stream: Maybe, grad_normed: Maybe, source: Maybe, stats: Maybe, keys: Maybe,
         positions: Maybe, site: Maybe, rate: float, gain: Maybe, shift: Maybe, rms: bool, x_dtype: torch.dtype | None,
-        branch_dtype: torch.dtype | None,
+        branch_dtype: torch.dtype | None, quantized: Four = _WIDE_ONLY,
     ) -> None:
         like, (grad_x, grad_branch, *totals) = cast(Tensor, grad_normed if grad_stream is None else grad_stream), out
-        machine, (rows, width) = self.machine(like.device), _rows(like)
-        constants = width, _vector(width, grad_stream, grad_normed, source, grad_branch, gain), rms
+        machine, (rows, width) = self.machine(like.device), as_rows(like)
+        constants = width, access(width, grad_stream, grad_normed, source, grad_branch, gain), rms
         inputs = grad_stream, grad_normed, source, stats, *_dropout(keys, positions, site, rate), gain, rows
         # A thread holds two sums and three inputs for each of its elements, and may use 80 registers for 8.
-        threads = _threads(width, each=8, most=512)
+        threads = threads_for(width, each=8, most=512)
         resident = min(16, 768 // threads)
         grid = Grid(machine, min(rows, resident * machine.multiprocessors), threads, resident)
-        with _column_sums(machine, like, grid.blocks, totals) as parts:
-            grid.run("norm.cu", "add_norm_backward", constants, *inputs, grad_x, grad_branch, *parts)
+        with column_sums(machine, like, grid.blocks, totals) as parts:
+            grid.run("norm.cu", "add_norm_backward", constants, *inputs, grad_x, grad_branch, *parts, *quantized)
 
     def activate_backward(
         self, _: None, /, grad: Tensor, up: Tensor, gate: Maybe, bias: Maybe, kind: int, hidden: Maybe,
         grad_up: Tensor, grad_gate: Maybe, grad_bias: Maybe,
     ) -> None:
-        rows, width = _rows(up)
-        vector, at_once = _vector(width, grad, up, gate, bias), 1
-        grid, groups = _strips(self.machine(up.device), width // vector, rows, summing=bias is not None)
-        with _column_sums(grid.machine, up, groups, [grad_bias]) as parts:
+        rows, width = as_rows(up)
+        vector, at_once = access(width, grad, up, gate, bias), 1
+        grid, groups = strips(self.machine(up.device), width // vector, rows, summing=bias is not None)
+        with column_sums(grid.machine, up, groups, [grad_bias]) as parts:
             arguments = grad, up, gate, bias, rows, hidden, grad_up, grad_gate, *parts
             grid.run("activation.cu", "activate_backward", (width, vector, at_once, kind), *arguments)
     # fmt: on
 
     def activate(self, hidden: Tensor, /, up: Tensor, gate: Maybe, bias: Maybe, kind: int) -> None:
-        rows, width = _rows(up)
-        vector, at_once = _vector(width, up, gate, bias), 4
-        grid, _ = _strips(self.machine(up.device), width // vector, _ceil(rows, at_once), summing=False)
+        rows, width = as_rows(up)
+        vector, at_once = access(width, up, gate, bias), 4
+        grid, _ = strips(self.machine(up.device), width // vector, ceil(rows, at_once), summing=False)
         grid.run("activation.cu", "activate", (width, vector, at_once, kind), up, gate, bias, rows, hidden)
 
     def rope(
@@ -124,7 +111,7 @@ class Launches:
         self, heads: Heads, /, qkv: Tensor, positions: Maybe, frequencies: Maybe, magnitude: float,
         query_gain: Maybe = None, key_gain: Maybe = None, eps: float = 0.0,
     ) -> None:
-        angles, norms = (positions, frequencies, magnitude), (_aligned(query_gain), _aligned(key_gain), eps)
+        angles, norms = (positions, frequencies, magnitude), (aligned(query_gain), aligned(key_gain), eps)
         self._move_heads(qkv, [qkv, None, None], heads, angles, False, norms)
 
     def join_heads(
@@ -139,10 +126,10 @@ class Launches:
     ) -> None:
         (grad_qkv, shares), tokens = out, qkv.shape[:2].numel()
         angles, inputs = (positions, frequencies, magnitude), (query, key, value, qkv)
-        gains = _aligned(query_gain), _aligned(key_gain)
+        gains = aligned(query_gain), aligned(key_gain)
         packs, constants = _head_sizes(qkv, angles, 2, 1, *inputs, *gains)
-        grid, groups = _strips(self.machine(qkv.device), packs, tokens, summing=True, resident=5)
-        with _column_sums(grid.machine, shares.flatten(), groups, [shares]) as parts:
+        grid, groups = strips(self.machine(qkv.device), packs, tokens, summing=True, resident=5)
+        with column_sums(grid.machine, shares.flatten(), groups, [shares]) as parts:
             arguments = *inputs, *angles, tokens, *gains, eps, grad_qkv, *parts
             grid.run("heads.cu", "join_normed_heads", constants, *arguments)
 
@@ -152,7 +139,7 @@ class Launches:
     ) -> None:
         tokens, parts = qkv.shape[:2].numel(), 1 if angles[0] is None and norms[0] is None else 2
         packs, constants = _head_sizes(qkv, angles, parts, at_once := 4 // parts, *sources, *norms[:2])
-        grid, _ = _strips(self.machine(qkv.device), packs, _ceil(tokens, at_once), summing=False, resident=6)
+        grid, _ = strips(self.machine(qkv.device), packs, ceil(tokens, at_once), summing=False, resident=6)
         arguments = *sources, *angles, -1.0 if inverse else 1.0, tokens, *norms, *targets
         grid.run("heads.cu", "move_heads", constants, *arguments)
     # fmt: on
@@ -169,11 +156,11 @@ class Launches:
         lse: Maybe,
         grad: Maybe,
     ) -> None:
-        rows, width = _rows(logits)
+        rows, width = as_rows(logits)
         # The cap's arithmetic takes the registers of two packs.
-        vector, kept = _vector(width, logits), 2 if cap else 4
+        vector, kept = access(width, logits), 4 if cap else 6
         # With two blocks on a multiprocessor, one reads while the other writes.
-        grid = Grid(self.machine(logits.device), rows, _threads(width, each=kept * vector, most=512), resident=2)
+        grid = Grid(self.machine(logits.device), rows, threads_for(width, each=kept * vector, most=512), resident=2)
         arguments = logits, size, labels, first_id, IGNORE, lse, grad, cap, out
         grid.run("cross_entropy.cu", "cross_entropy", (width, vector, kept, cap > 0), *arguments)
 
@@ -194,8 +181,8 @@ class Launches:
         chunk, blocks, entries = 2**13, 0, []
         for tensors in zip(values, grads, first, second, steps, strict=True):
             entries.append([*map(address, tensors), tensors[0].numel(), blocks])
-            blocks += _ceil(tensors[0].numel(), chunk)
-        vector = math.gcd(_WORD, *[start for entry in entries for start in entry[:4]]) // 4
+            blocks += ceil(tensors[0].numel(), chunk)
+        vector = math.gcd(WORD, *[start for entry in entries for start in entry[:4]]) // 4
         table = torch.tensor(entries, pin_memory=skip.is_cuda).to(skip.device, non_blocking=True)
         skipped = skip.float()
         internals.foreach_add_(steps, [1 - skipped] * len(steps))
@@ -213,51 +200,8 @@ def _head_sizes(qkv: Tensor, angles: _Angles, parts: int, at_once: int, *read: M
     pairs = part if frequencies is None else len(frequencies)
     if pairs > part:
         raise ValueError(f"rope cannot rotate {pairs} pairs of features in heads of {head_dim}")
-    vector = _vector(math.gcd(part, pairs), *read)
+    vector = access(math.gcd(part, pairs), *read)
     return heads * part // vector, (head_dim, vector, at_once, heads, slots, pairs)
-
-
-def _strips(machine: Machine, packs: int, rounds: int, summing: bool, resident: int = 8) -> tuple[Grid, int]:
-    """A grid for `Strip`, and its number of groups: one for each round of rows, unless each must leave its sums."""
-    tiles = _ceil(packs, _STRIP_THREADS)
-    groups = min(rounds, max(1, resident * machine.multiprocessors // tiles)) if summing else rounds
-    return Grid(machine, tiles * groups, _STRIP_THREADS, resident), groups
-
-
-@contextmanager
-def _column_sums(machine: Machine, like: Tensor, count: int, totals: Sequence[Maybe]) -> Iterator[list[Maybe]]:
-    """For each total that is wanted, `count` rows for a kernel to fill, which are then summed into it."""
-    wanted, width = [total for total in totals if total is not None], like.shape[-1]
-    parts = like.new_empty((len(wanted), count, width), dtype=torch.float32)
-    each = iter(parts.unbind())
-    yield [None if total is None else next(each) for total in totals]
-    grid = Grid(machine, len(wanted) * _ceil(width, _WARP), threads=512)
-    grid.run("columns.cu", "sum_columns", (width,), parts, count, *wanted)
-
-
-def _ceil(count: int, size: int) -> int:
-    return -(-count // size)
-
-
-def _rows(tensor: Tensor) -> tuple[int, int]:
-    return tensor.shape[:-1].numel(), tensor.shape[-1]
-
-
-def _vector(width: int, *tensors: Maybe) -> int:
-    """Elements in one access: a word of the narrowest dtype, or fewer where a row or a tensor does not start on one."""
-    given = [tensor for tensor in tensors if tensor is not None]
-    most = _WORD // min([tensor.itemsize for tensor in given])
-    return math.gcd(most, width, *[tensor.data_ptr() // tensor.itemsize for tensor in given])
-
-
-def _aligned(tensor: Maybe) -> Maybe:
-    """For a kernel that cannot do with narrower accesses."""
-    return tensor if tensor is None or tensor.data_ptr() % _WORD == 0 else tensor.clone()
-
-
-def _threads(width: int, each: int, most: int) -> int:
-    """Whole warps, enough to give no thread more than `each` elements of a row if `most` threads allow it."""
-    return min(most, _WARP * _ceil(width, _WARP * each))
 
 
 def _dropout(keys: Maybe, positions: Maybe, site: Maybe, rate: float) -> tuple[Argument, ...]:
