@@ -33,6 +33,7 @@ def turnout_block() -> Iterable[Component]:
     yield _component("gpt_neox", "Attention and the MLP side by side", "blocks.gpt_neox:GPTNeoX")
     yield _component("olmo2", "A norm after each branch, and none before", "blocks.olmo2:Olmo2")
     yield _component("gemma3", "A norm on both sides of each branch", "blocks.gemma3:Gemma3")
+    yield _component("moe", "A mixture of experts in place of the MLP", "blocks.moe:Moe")
 
 
 @hookimpl

@@ -31,6 +31,7 @@ __lazy_modules__ = [
     "turnout.model.block",
     "turnout.model.branches",
     "turnout.model.cross_entropy",
+    "turnout.model.experts",
     "turnout.model.functions",
     "turnout.model.gpt",
     "turnout.model.initial",
@@ -39,7 +40,9 @@ __lazy_modules__ = [
     "turnout.model.local",
     "turnout.model.mesh",
     "turnout.model.random",
+    "turnout.model.routing",
     "turnout.model.selection",
+    "turnout.model.tallies",
     "turnout.model.tuning",
 ]
 
@@ -54,7 +57,7 @@ from turnout.base.transfer import on_host, to_device
 from turnout.contracts.architecture import Architecture
 from turnout.contracts.attention import Attention, AttentionBackend, unpack
 from turnout.contracts.batch import IGNORE, Batch, Context, Mask
-from turnout.contracts.block import STANDARD_LAYOUT, Output, Recorder, Split
+from turnout.contracts.block import STANDARD_LAYOUT, Output, Recorder, Split, Tally, on_tensor
 from turnout.contracts.logger import Logger, LoggerBuilder, RunInfo
 from turnout.contracts.loss import Head, Loss, LossBuilder
 from turnout.contracts.mesh import Layout, Objective, ShardedModel
@@ -98,6 +101,16 @@ from turnout.model.branches import (
     split_branches,
 )
 from turnout.model.cross_entropy import CrossEntropy
+from turnout.model.experts import (
+    Compute,
+    Experts,
+    GroupedLinear,
+    TokenExchange,
+    expert_parameters,
+    experts_in,
+    experts_to_deal,
+    split_experts,
+)
 from turnout.model.functions import dropout_mask, gradient_dtype, rotary_angles, rotate, widen
 from turnout.model.gpt import GPT
 from turnout.model.initial import give_memory
@@ -116,7 +129,9 @@ from turnout.model.layers import Dropout, Layer, Linear, Norm, Normal, Residual,
 from turnout.model.local import LocalModel
 from turnout.model.mesh import Mesh, MeshBuilder
 from turnout.model.random import fold, named_key
+from turnout.model.routing import ExpertWeights, Groups, Routing, Scoring, group_sizes
 from turnout.model.selection import Select, WithKernels
+from turnout.model.tallies import Tallying
 from turnout.model.tuning import cut_axes
 
 __all__ = [
@@ -143,6 +158,7 @@ __all__ = [
     "BlockBuilder",
     "Choose",
     "Claim",
+    "Compute",
     "Concatenation",
     "Context",
     "CrossEntropy",
@@ -152,7 +168,11 @@ __all__ = [
     "Dropout",
     "DropoutSite",
     "DtypeName",
+    "ExpertWeights",
+    "Experts",
     "FileSource",
+    "GroupedLinear",
+    "Groups",
     "Guess",
     "Head",
     "Ids",
@@ -201,18 +221,23 @@ __all__ = [
     "RopeScaling",
     "Rotary",
     "Rotation",
+    "Routing",
     "RowDocuments",
     "Rows",
     "RunError",
     "RunInfo",
     "Sampling",
     "Schedule",
+    "Scoring",
     "Select",
     "SelfAttention",
     "ShardedModel",
     "Split",
+    "Tally",
+    "Tallying",
     "Target",
     "TextFormat",
+    "TokenExchange",
     "TokenFile",
     "TokenStream",
     "Tokenizer",
@@ -231,10 +256,14 @@ __all__ = [
     "decompressed",
     "divisors",
     "dropout_mask",
+    "expert_parameters",
+    "experts_in",
+    "experts_to_deal",
     "find_documents",
     "fold",
     "give_memory",
     "gradient_dtype",
+    "group_sizes",
     "guess_by_signature",
     "input_projection",
     "internals",
@@ -243,6 +272,7 @@ __all__ = [
     "load_tokenizer",
     "named_key",
     "on_host",
+    "on_tensor",
     "open_prepared",
     "output_projection",
     "portion",
@@ -262,6 +292,7 @@ __all__ = [
     "shipped",
     "signature",
     "split_branches",
+    "split_experts",
     "sum_heads",
     "to_device",
     "unpack",

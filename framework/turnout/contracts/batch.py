@@ -115,6 +115,15 @@ class Context:
     """Where this rank's rows of the residual stream start among the tokens."""
     sum_features: Callable[[Tensor], Tensor] | None = None
     """Where a branch has a part of the features: from a tensor to its differentiable sum over all parts."""
+    sum_tokens: Callable[[Tensor], Tensor] | None = None
+    """Where attention sees a part of each sample: from a tensor to its differentiable sum over all parts."""
+
+    def sum_over_sample(self, share: Tensor) -> Tensor:
+        """From (batch, ...) sums over the `length` tokens at hand to those over each whole sample.
+
+        Only a term may depend on the result, since it includes later tokens.
+        """
+        return share if self.sum_tokens is None else self.sum_tokens(share)
 
     def own_rows(self, x: Tensor) -> Tensor:
         """The part of a (batch, length, ...) tensor, such as `tokens`, that goes with the residual stream's rows."""

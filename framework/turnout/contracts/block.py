@@ -27,11 +27,21 @@ class Split:
     branches: tuple[str, ...]
     """Submodules that map their first argument, (batch, length, d_model), to a partial sum of that shape.
 
-    A projection in one whose inputs are divided adds its bias on one rank only."""
+    A projection in one whose inputs are divided adds its bias on one rank only. A branch may return an `Output`."""
     axes: dict[str, int]
-    """The axis along which each divided parameter is cut. All other parameters are replicated."""
+    """The axis along which each divided parameter is cut, in the layers that have it. All others are replicated."""
     units: dict[str, int] = field(default_factory=dict)
     """The counts that the number of ranks must divide, by the recipe key that sets them."""
+
+
+class Tally(NamedTuple):
+    """A figure that is no mean over tokens. The core adds `amount` to the `tally` of a `Tallying` layer.
+
+    A block cannot do that itself, since recomputation would do it twice.
+    """
+
+    tally: Tensor
+    amount: Tensor
 
 
 class Output(NamedTuple):
@@ -45,5 +55,10 @@ class Output(NamedTuple):
     x: Tensor
     losses: Mapping[str, Tensor] | None = None
     """Terms that are added to the objective. `loss` in the metrics stays cross-entropy."""
-    figures: Mapping[str, Tensor] | None = None
+    figures: Mapping[str, Tensor | Tally] | None = None
     """Terms that are only recorded."""
+
+
+def on_tensor(returned: Tensor | Output, function: Callable[[Tensor], Tensor]) -> Tensor | Output:
+    """Apply a function to what a branch returned, and keep any terms."""
+    return returned._replace(x=function(returned.x)) if isinstance(returned, Output) else function(returned)

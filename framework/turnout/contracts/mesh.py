@@ -38,11 +38,18 @@ class Layout:
     """Whether all of a rank's layers stay gathered through a step, with whole gradients, or only those in use."""
     gathers_at_once: bool = False
     """Whether they are gathered, and their gradients reduced, all together rather than layer by layer."""
+    expert_shards: int = 1
+    """Over how many of the ranks that divide the stored weights the experts of each `Experts` layer are dealt."""
 
     def layers(self, n_layers: int, place: int) -> list[range]:
         """The layers of each stage on the rank at this place in the pipeline. Longer stages come first."""
         total = self.stages * self.stages_per_rank
         return [portion(n_layers, total, stage) for stage in range(place, total, self.stages)]
+
+    def storage_axis(self, shape: Sequence[int]) -> int:
+        """Where to cut a rank's stack of experts for storage: between them, unless only their rows divide evenly."""
+        parts = self.parameter_shards // self.expert_shards
+        return int(shape[0] % parts != 0 and shape[1] % parts == 0)
 
     def passes(self, least: int) -> int:
         """The micro-batches of a step: one for each stage at least, and in equal rounds where stages interleave."""

@@ -1,6 +1,6 @@
 """A parameter as initialization, optimizers and checkpoints see it, on any mesh."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import cast
 
 from torch import Tensor
@@ -23,6 +23,8 @@ class Weight:
     """False for a parameter that its module or the recipe froze. Its gradient is zero, and no optimizer may move it.
 
     One that the recipe froze may be stored in the narrower dtype that its parameter had on the meta device."""
+    stacked: bool = field(default=False, kw_only=True)
+    """Whether it is a stack of matrices along its first axis, as the experts of a layer are."""
 
     def part(self, whole: Tensor) -> Tensor:
         """This rank's shard of a tensor that has the whole parameter's shape."""

@@ -18,8 +18,13 @@ def input_projection(outputs: int, shape: ModelShape) -> Linear:
 
 
 def output_projection(inputs: int, shape: ModelShape) -> Linear:
-    """A projection into the residual stream. It starts small, so that the variance there does not grow with depth."""
-    return Linear(inputs, shape.d_model, bias=shape.bias, std=shape.init_std / math.sqrt(2 * shape.n_layers))
+    """A projection into the residual stream."""
+    return Linear(inputs, shape.d_model, bias=shape.bias, std=residual_std(shape))
+
+
+def residual_std(shape: ModelShape) -> float:
+    """What writes to the residual stream starts small, so that the variance there does not grow with depth."""
+    return shape.init_std / math.sqrt(2 * shape.n_layers)
 
 
 def qkv_projection(shape: ModelShape) -> Linear:
@@ -75,13 +80,14 @@ class SelfAttention(Layer):
 
 
 class MLP(Layer):
-    """The projections `up`, `down` and any `gate`, around the shape's activation or the one given."""
+    """The projections `up`, `down` and any `gate`, with the shape's activation and width or those given."""
 
-    def __init__(self, shape: ModelShape, activation: ActivationKind | None = None) -> None:
+    def __init__(self, shape: ModelShape, activation: ActivationKind | None = None, width: int | None = None) -> None:
         super().__init__()
         self.activation: ActivationKind = activation or shape.mlp
-        self.gate = input_projection(shape.d_mlp, shape) if self.activation in GATED else None
-        self.up, self.down = input_projection(shape.d_mlp, shape), output_projection(shape.d_mlp, shape)
+        width = width or shape.d_mlp
+        self.gate = input_projection(width, shape) if self.activation in GATED else None
+        self.up, self.down = input_projection(width, shape), output_projection(width, shape)
 
     def forward(self, x: Tensor) -> Tensor:
         """(batch, length, d_model) to the same shape."""

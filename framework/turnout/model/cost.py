@@ -42,6 +42,12 @@ class ModelCost:
         return sum(part.parameters for part in (self.embeddings, *self.blocks))
 
     @property
+    def inactive_parameters(self) -> int:
+        """Those of the experts that a token does not go to."""
+        mixtures = (mixture for block in self.blocks for mixture in block.mixtures)
+        return sum(each.parameters * (each.experts - each.active) // each.experts for each in mixtures)
+
+    @property
     def flops_per_token(self) -> int:
         """The matmuls of the forward and the backward pass, with causal attention counted at half."""
         return sum(part.flops for part in (self.embeddings, *self.blocks))

@@ -81,7 +81,7 @@ def on_labeled(loss: Loss, hidden: Tensor, head: Head, labels: Tensor, grad: Ten
     if isinstance(returned, Tensor):
         return returned
 
-    def in_place(terms: Mapping[str, Tensor] | None) -> dict[str, Tensor]:
+    def in_place(terms: Mapping[str, Any] | None) -> dict[str, Tensor]:
         return {name: term.new_zeros(len(labels)).index_put((rows,), term) for name, term in (terms or {}).items()}
 
     return Output(returned.x, in_place(returned.losses), in_place(returned.figures))

@@ -34,3 +34,10 @@ def gradient_dtype(weight: Tensor) -> torch.dtype:
     """The dtype in which autograd keeps a weight's gradient. A matmul that writes it so saves a cast."""
     # The compiler cannot trace a look at it.
     return (not torch.compiler.is_compiling() and weight.is_leaf and weight.grad_dtype) or weight.dtype
+
+
+def matmul_dtype(x: Tensor) -> torch.dtype:
+    """The dtype in which autocast would multiply `x`, for an op that autocast does not reach."""
+    device = "cpu" if x.is_cpu else x.device.type
+    narrowed = torch.is_autocast_enabled(device) and x.dtype != torch.float64
+    return torch.get_autocast_dtype(device) if narrowed else x.dtype

@@ -15,7 +15,8 @@ from turnout.contracts.loss import Head, soft_cap
 from turnout.contracts.options import Options
 from turnout.contracts.precision import Precision
 from turnout.model.attention import TorchAttention
-from turnout.model.functions import dropout_mask, rotate, widen
+from turnout.model.functions import dropout_mask, matmul_dtype, rotate, widen
+from turnout.model.routing import ExpertWeights, Groups, Routing, Scoring, grouped_linear
 
 ActivationKind = Literal["gelu", "gelu_tanh", "swiglu", "geglu", "relu2"]
 
@@ -133,6 +134,45 @@ class Kernels(Options):
         hidden = self.activate(self.linear(x, *up), None if gate is None else self.linear(x, *gate), kind)
         return self.linear(hidden, *down)
 
+    def route(self, logits: Tensor, active: int, scoring: Scoring, renormalize: bool, bias: Tensor | None) -> Routing:
+        """Each token's best experts, from (..., experts) fp32 logits. `bias` counts in the choice, and nowhere else."""
+        scores = logits.softmax(-1) if scoring == "softmax" else logits.sigmoid()
+        merits = scores.detach() if bias is None else scores.detach() + bias.detach()
+        chosen = merits.argsort(descending=True, stable=True)[..., :active].contiguous()
+        weights = scores.gather(-1, chosen)
+        shares = scores if scoring == "softmax" else _normalized(scores)
+        return Routing(chosen, _normalized(weights) if renormalize else weights, shares, logits.logsumexp(-1))
+
+    def group(self, chosen: Tensor, experts: int) -> Groups:
+        """Sort the (tokens, active) numbers of the tokens' experts."""
+        in_order, pairs = chosen.flatten().long().sort(stable=True)
+        places = torch.empty_like(pairs).scatter_(0, pairs, torch.arange(len(pairs), device=pairs.device))
+        ends = torch.searchsorted(in_order, torch.arange(experts, device=pairs.device), right=True)
+        return Groups(ends, pairs, places.view(chosen.shape))
+
+    def gather_rows(self, x: Tensor, groups: Groups) -> Tensor:
+        """(tokens, width) to the groups' (tokens * active, width) rows, in autocast's dtype where that is on."""
+        # Unlike indexing, an embedding adds up its gradient in a fixed order on every device.
+        return F.embedding(groups.pairs // groups.places.shape[1], x.to(matmul_dtype(x)))
+
+    def grouped_linear(self, rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+        """`linear` of each group of (count, inputs) rows with its own matrix of (experts, outputs, inputs)."""
+        return grouped_linear(rows, weight, ends)
+
+    def combine_rows(self, rows: Tensor, weights: Tensor | None, groups: Groups) -> Tensor:
+        """Each token's sum of its rows, times any (tokens, active) weights: in fp32, and then in the rows' dtype."""
+        own = widen(F.embedding(groups.places, rows))
+        return (own if weights is None else own * weights[..., None]).sum(1).to(rows.dtype)
+
+    def experts(
+        self, x: Tensor, weights: Tensor | None, groups: Groups, matrices: ExpertWeights, kind: ActivationKind
+    ) -> Tensor:
+        """A whole mixture of MLPs, from (tokens, d_model) to the same shape."""
+        (up, gate, down), rows, ends = matrices, self.gather_rows(x, groups), groups.ends
+        gated = None if gate is None else self.grouped_linear(rows, gate, ends)
+        hidden = self.activate(self.grouped_linear(rows, up, ends), gated, kind)
+        return self.combine_rows(self.grouped_linear(hidden, down, ends), weights, groups)
+
     def rope(self, x: Tensor, rotation: Rotation) -> Tensor:
         """Rotary positions on (batch, length, heads, head_dim)."""
         size, angles = 2 * len(rotation.frequencies), rotation.positions[..., None] * rotation.frequencies
@@ -214,6 +254,15 @@ class Kernels(Options):
     @classmethod
     def overrides(cls, operation: str) -> bool:
         return getattr(cls, operation) is not getattr(Kernels, operation)
+
+    def serves(self, operation: str) -> bool:
+        """Whether their own version of an operation runs on the device that they were resolved for."""
+        return self.overrides(operation)
+
+
+def _normalized(scores: Tensor) -> Tensor:
+    """Sigmoids may all be zero."""
+    return scores / (scores.sum(-1, keepdim=True) + 1e-20)
 
 
 REFERENCE = Kernels()

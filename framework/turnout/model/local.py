@@ -9,6 +9,7 @@ from turnout.base import internals
 from turnout.contracts.batch import Batch
 from turnout.contracts.mesh import Objective, ShardedModel
 from turnout.contracts.weight import Weight
+from turnout.model.experts import expert_parameters
 from turnout.model.gpt import GPT
 from turnout.model.initial import give_memory
 
@@ -21,6 +22,7 @@ class LocalModel(ShardedModel):
 
     def __init__(self, model: GPT, device: torch.device) -> None:
         self.model, self._device = model, device
+        stacked = expert_parameters(model)
         self.weights = [
             Weight(
                 name,
@@ -28,6 +30,7 @@ class LocalModel(ShardedModel):
                 torch.empty(meta.shape, dtype=meta.dtype, device=device),
                 (0,) * meta.ndim,
                 trainable=meta.requires_grad,
+                stacked=name in stacked,
             )
             for name, meta in model.named_parameters()
         ]

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,7 @@ from turnout.contracts.batch import Context, Mask
 from turnout.contracts.precision import Precision
 from turnout.contracts.shape import ModelShape
 from turnout.model.block import BlockBuilder
+from turnout.model.experts import experts_in
 from turnout.model.gpt import autocast
 from turnout.model.initial import give_memory, parameters_on_meta
 from turnout.model.kernels import Kernels
@@ -31,6 +32,15 @@ _LARGE = 2**24
 _KEYS = frozenset(field.name for field in fields(ModelShape))
 
 
+class Mixture(NamedTuple):
+    """One `Experts` layer."""
+
+    experts: int
+    active: int
+    """To how many of them a token goes."""
+    parameters: int
+
+
 @dataclass(frozen=True)
 class BlockCost:
     parameters: int
@@ -41,6 +51,7 @@ class BlockCost:
     """The matmuls of one token's forward and backward pass, with causal attention counted at half."""
     kept: int
     """The bytes that one token leaves for the backward pass, where nothing is fused."""
+    mixtures: tuple[Mixture, ...] = ()
 
 
 def probe_blocks(
@@ -61,15 +72,29 @@ def probe_blocks(
         total, trainable = sum(size for _, size, _ in sizes), sum(size for _, size, learns in sizes if learns)
         fixed = sum(parameter.numel() for parameter in block.parameters() if parameter in frozen)
         if (kind := sizes if total > _LARGE else layer) not in costs:
+            mixtures = _watch_experts(block)
             try:
                 flops, kept = _per_token(block, shape, precision, counter)
             except Exception:
                 # It may need real weights or whole samples. Take each parameter as a matrix's, and each key as read.
                 flops, kept = 6 * (total + shape.seq_len * shape.d_model), 64 * shape.d_model
                 read |= _KEYS
-            costs[kind] = BlockCost(total, trainable, fixed, flops, kept)
+            costs[kind] = BlockCost(total, trainable, fixed, flops, kept, tuple(mixtures.values()))
         found.append(costs[kind])
     return found, frozenset(read & _KEYS)
+
+
+def _watch_experts(block: nn.Module) -> dict[nn.Module, Mixture]:
+    """What the block's `Experts` layers will have been given, once it has run."""
+    seen = {}
+
+    def note(layer: Any, args: tuple[Tensor, ...], named: dict[str, Tensor]) -> None:
+        chosen = named["chosen"] if "chosen" in named else args[1]
+        seen[layer] = Mixture(layer.count, chosen.shape[-1], sum(map(Tensor.numel, layer.parameters())))
+
+    for layer in experts_in(block):
+        layer.register_forward_pre_hook(note, with_kwargs=True)
+    return seen
 
 
 def _watched(shape: ModelShape, read: set[str]) -> ModelShape:
@@ -166,6 +191,9 @@ class _CountedProjections(Kernels):
         # The square keeps the input for the backward pass, as a projection that learns would.
         column = (x * x if weight.requires_grad else x)[..., :1]
         return column.expand(*x.shape[:-1], len(weight)).clone(memory_format=torch.contiguous_format)
+
+    def grouped_linear(self, rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+        return self.linear(rows, weight[0])
 
 
 class _Matmuls(internals.OperatorMode):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from turnout.base.errors import UserError
 from turnout.contracts.batch import Context
-from turnout.contracts.block import Output
+from turnout.contracts.block import Output, Tally
 from turnout.model.functions import widen
 
 
@@ -38,7 +38,10 @@ class Terms:
         if not torch.is_grad_enabled():
             return x
         for name, values in (figures or {}).items():
-            self._add(name, values.detach(), context)
+            if isinstance(values, Tally):
+                values.tally.add_(values.amount)
+            else:
+                self._add(name, values.detach(), context)
         sums = [self._add(name, values, context) for name, values in (losses or {}).items()]
         if sums and (total := torch.stack(sums).sum()).requires_grad:
             x = _Attach.apply(x, total, torch.ones_like(total) if grad is None else grad)

@@ -92,8 +92,8 @@ def adapter_parameters(model: nn.Module) -> set[str]:
 
 
 def cut_axes(block: nn.Module, split: Split) -> dict[str, int]:
-    """`split.axes`, with those of the adapters on the block's divided projections."""
-    axes = dict(split.axes)
+    """Those of `split.axes` that this block has, with those of the adapters on its divided projections."""
+    axes = {name: split.axes[name] for name, _ in block.named_parameters() if name in split.axes}
     for name, adapter in adapters(block).items():
         if (axis := split.axes.get(f"{name}.weight")) is None:
             continue

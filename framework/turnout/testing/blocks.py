@@ -52,14 +52,15 @@ class _Case:
 
     def results(self, context: Context | None = None) -> dict[str, Tensor]:
         """Each layer's output and terms, by what a message would call them."""
-        found = {}
+        found, context = {}, context or self.context
         for layer, block in self.gpt.blocks.items():
-            returned = block(self.x.clone(), context or self.context)
-            x, losses, figures = returned if isinstance(returned, Output) else Output(returned)
-            found[f"layer {layer}'s output"] = x
+            found[f"layer {layer}'s output"] = _output(block(self.x.clone(), context))
+            # A term may depend on other tokens through `sum_over_sample`, so here that gives a constant.
+            returned = block(self.x.clone(), replace(context, sum_tokens=torch.ones_like))
+            _, losses, figures = returned if isinstance(returned, Output) else Output(returned)
             for name, values in {**(losses or {}), **(figures or {})}.items():
                 # `runs_under_every_policy` reports a term of any other size.
-                if values.numel() == self.batch.tokens.numel():
+                if isinstance(values, Tensor) and values.numel() == self.batch.tokens.numel():
                     found[f"layer {layer}'s term '{name}'"] = values.reshape(self.batch.tokens.shape)
         return found
 

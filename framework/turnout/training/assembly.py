@@ -17,6 +17,7 @@ from turnout.contracts.weight import Weight
 from turnout.model.gpt import GPT
 from turnout.model.initial import distributions, initialize, model_on_meta
 from turnout.model.layers import Normal
+from turnout.model.tallies import Tallies
 from turnout.model.tuning import adapter_parameters, adapters
 from turnout.training.graphed import with_graph
 from turnout.training.optimizer import MixedOptimizer
@@ -37,6 +38,7 @@ class Job:
     model: ShardedModel
     """`gpt` on the mesh."""
     terms: ReportedTerms
+    tallies: Tallies
     optimizer: MixedOptimizer
     partitioner: Partitioner
     parameters: dict[str, int]
@@ -100,9 +102,8 @@ def assemble(plan: Plan, saved: Checkpoint | None = None) -> Job:
         gpt.step.fill_(saved.state.step)
         saved.load(optimizer.state_shards())
         optimizer.mixin.load_state_dict(saved.state.mixins.get(plan.mixin.name, optimizer.mixin.state_dict()))
-    return Job(
-        plan, gpt, with_graph(model, gpt.terms, plan), ReportedTerms(gpt.terms), optimizer, partitioner, parameters
-    )
+    terms, tallies = ReportedTerms(gpt.terms), Tallies(gpt, model.weights)
+    return Job(plan, gpt, with_graph(model, gpt.terms, plan), terms, tallies, optimizer, partitioner, parameters)
 
 
 def recomputed(forward: Callable[[Tensor, Context], Tensor | Output], x: Tensor, context: Context) -> Tensor | Output:

@@ -14,6 +14,7 @@ from turnout.base.units import size
 from turnout.contracts.mesh import Layout
 from turnout.contracts.precision import Precision
 from turnout.model.cost import ModelCost
+from turnout.model.probe import BlockCost
 from turnout.model.tuning import used_dtype
 
 _Kind = Literal["parameters", "trainable", "fixed"]
@@ -74,16 +75,24 @@ class Footprint:
     def _of_sample(self, token: int) -> int:
         return token * self.cost.shape.seq_len // (self.layout.sequence_shards * self.layout.feature_shards)
 
-    def _held(self, kind: _Kind) -> int:
+    def _held(self, kind: _Kind, expert_shards: int = 1) -> int:
         """The parameters of the pipeline stage that has most, at most."""
-        sizes = sorted(getattr(block, kind) for block in self.cost.blocks)
-        return int(getattr(self.cost.embeddings, kind) + sum(sizes[-math.ceil(len(sizes) / self.layout.stages) :]))
+        sizes = sorted(_count(block, kind, expert_shards) for block in self.cost.blocks)
+        return _count(self.cost.embeddings, kind) + sum(sizes[-math.ceil(len(sizes) / self.layout.stages) :])
 
     def _in_use(self, kind: _Kind) -> int:
-        return int(getattr(self.cost.embeddings, kind) + 2 * max(getattr(block, kind) for block in self.cost.blocks))
+        largest = max(_count(block, kind, self.layout.expert_shards) for block in self.cost.blocks)
+        return _count(self.cost.embeddings, kind) + 2 * largest
 
     def _gathered(self, kind: _Kind) -> int:
-        return self._held(kind) if self.layout.keeps_gathered else min(self._held(kind), self._in_use(kind))
+        held = self._held(kind, self.layout.expert_shards)
+        return held if self.layout.keeps_gathered else min(held, self._in_use(kind))
+
+
+def _count(part: BlockCost, kind: _Kind, expert_shards: int = 1) -> int:
+    """Its parameters of a kind, less their share of the experts that other ranks compute."""
+    elsewhere = sum(mixture.parameters for mixture in part.mixtures) * (1 - 1 / expert_shards)
+    return int(getattr(part, kind) * (1 - elsewhere / max(1, part.parameters)))
 
 
 def fitting_samples(device: Device, state: int, sample: int) -> int:

@@ -66,8 +66,9 @@ def train_step(
     loss_sum, squared_norm, all_wishes, *term_sums = sums
     updating()
     grad_norm, skipped = optimizer.step(grads, squared_norm, lr)
-    numbers = [loss_sum / tokens, grad_norm, skipped, all_wishes, *(total / tokens for total in term_sums)]
-    return PendingStep(step, lr, loss_scale, torch.stack(numbers), list(terms))
+    figures = {name: total / tokens for name, total in zip(terms, term_sums, strict=True)} | job.tallies.close(skipped)
+    numbers = [loss_sum / tokens, grad_norm, skipped, all_wishes, *figures.values()]
+    return PendingStep(step, lr, loss_scale, torch.stack(numbers), list(figures))
 
 
 def finite(value: float) -> float | None:

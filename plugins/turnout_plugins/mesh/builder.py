@@ -3,6 +3,7 @@
 # FSDP, DTensor and pipelining take seconds to import, which one process and `check` need not wait for.
 __lazy_modules__ = ["turnout_plugins.mesh.distributed"]
 
+import math
 from itertools import islice
 from typing import Literal, Self
 
@@ -33,7 +34,7 @@ _MOST_AT_ONCE = 4_000_000
 
 
 class FSDP(MeshBuilder):
-    """Data, context, tensor and pipeline parallelism. The sizes of the five axes multiply to the number of ranks."""
+    """Data, context, tensor, pipeline and expert parallelism. All axes but `ep` multiply to the number of ranks."""
 
     dp_replicate: PositiveInt | Auto = 1
     """Copies of the model, which work on different samples. `auto` takes the ranks left over, or one for each node."""
@@ -45,6 +46,8 @@ class FSDP(MeshBuilder):
     """Ranks that divide each block's heads and MLP, and the vocabulary."""
     pp: PositiveInt = 1
     """Ranks that divide the layers."""
+    ep: PositiveInt = 1
+    """Ranks that divide each layer's experts, and send each other tokens. They are some of `dp_shard x cp`."""
     reshard: bool | Auto = "auto"
     """Free each block's gathered weights after each use: less memory, more traffic. `auto` does so for large models."""
     cp_rotate: Literal["allgather", "ring"] = "allgather"
@@ -74,9 +77,14 @@ class FSDP(MeshBuilder):
             offers = "".join(f"\n  {other.overrides(axes)}" for other in islice(working, 3))
             raise UserError(f"mesh: {reason}. The nearest that work on {world.size} rank(s):{offers}")
         shards, weights = axes.dp_shard * axes.cp, shape.matrix_weights // (axes.tp * axes.pp)
+        if shards % self.ep:
+            raise UserError(
+                f"mesh: ep is taken from the ranks that shard the weights, and {self.ep} does not divide dp_shard "
+                f"{axes.dp_shard} x cp {axes.cp}. Set mesh.ep={math.gcd(shards, self.ep)}, or change --nproc."
+            )
         reshard = shards > 1 and weights > _MOST_KEPT if self.reshard == "auto" else self.reshard
         return Layout(
-            axes._asdict(),
+            axes._asdict() | ({"ep": self.ep} if self.ep > 1 else {}),
             axes.data_ranks(world),
             parameter_shards=shards,
             sequence_shards=axes.cp,
@@ -85,6 +93,7 @@ class FSDP(MeshBuilder):
             stages_per_rank=self.stages_per_rank if axes.pp > 1 else 1,
             keeps_gathered=not reshard,
             gathers_at_once=self.reshard == "auto" and weights <= _MOST_AT_ONCE,
+            expert_shards=self.ep,
         )
 
     def build(self, layout: Layout, device: Device, precision: Precision) -> Mesh:

@@ -20,6 +20,7 @@ from turnout.api import (
     ShardedModel,
     Split,
     UserError,
+    expert_parameters,
 )
 from turnout_plugins.mesh.axes import Axes
 from turnout_plugins.mesh.context import ContextParallelAttention
@@ -40,8 +41,8 @@ class DistributedMesh(Mesh):
 
     def __init__(self, cp_rotate: str, layout: Layout, device: Device) -> None:
         self._cp_rotate, self.layout, self.device = cp_rotate, layout, device.torch
-        self.axes = Axes(**layout.axes)
-        self.meshes = Meshes(self.axes, device.type)
+        self.axes = Axes(*(layout.axes[axis] for axis in Axes._fields))
+        self.meshes = Meshes(self.axes, device.type, layout.expert_shards)
         self.attention: ContextParallelAttention | None = None
         self._features: WholeFeatures | None = None
 
@@ -54,11 +55,11 @@ class DistributedMesh(Mesh):
 
     def split(self, model: GPT, split: Split | None) -> None:
         if split is not None and self.axes.tp > 1:
-            self._features = SplitFeatures(model, split, self.meshes["tp"])
+            self._features = SplitFeatures(model, split, self.meshes)
 
     def shard(self, model: GPT) -> ShardedModel:
         _check_parameters(model)
-        return DistributedModel(self, self._features or WholeFeatures(model))
+        return DistributedModel(self, self._features or WholeFeatures(model, self.meshes))
 
 
 def _check_parameters(model: GPT) -> None:
@@ -81,9 +82,9 @@ class DistributedModel(ShardedModel):
     def __init__(self, mesh: DistributedMesh, features: WholeFeatures) -> None:
         self._mesh, self._features = mesh, features
         model, meshes, axes = features.model, mesh.meshes, mesh.axes
-        whole = dict(model.named_parameters())
+        whole, self._stacked = dict(model.named_parameters()), expert_parameters(model)
         self._stages = [
-            Stage(Layers(features, layers), meshes.for_fsdp(), mesh.device, mesh.layout)
+            Stage(Layers(features, layers), meshes, mesh.device, mesh.layout)
             for layers in mesh.layout.layers(model.shape.n_layers, meshes["pp"].get_local_rank())
         ]
         held = {name: parameter for name, parameter in model.named_parameters() if not parameter.is_meta}
@@ -149,12 +150,17 @@ class DistributedModel(ShardedModel):
     def _weight(self, name: str, whole: nn.Parameter, sharded: nn.Parameter) -> SpreadWeight:
         meshes = self._mesh.meshes
         features = self._features.cuts.get(whole) or Copies(meshes["tp"])
-        spreads = [Cut.like_fsdp(meshes["dp_shard_cp"], len(sharded)), features, Copies(meshes["dp_replicate"])]
+        if (dealt := self._features.dealt.get(whole)) is None:
+            stored = [Cut.like_fsdp(sharded, meshes["dp_shard_cp"])]
+        else:
+            stored = [Cut.like_fsdp(sharded, meshes["ep_shard"]), dealt]
+        spreads = [*stored, features, Copies(meshes["dp_replicate"])]
         offset = tuple(sum(spread.start(axis) for spread in spreads) for axis in range(whole.ndim))
         owned = all(spread.owns for spread in spreads) and (name != _TIED or self._stages[0].layers.first)
         # A mesh of one rank has nothing to gather. Should all be such, the first stands for them.
         spreads = [spread for spread in spreads if spread.size > 1] or spreads[:1]
-        return SpreadWeight(name, tuple(whole.shape), _local(sharded), offset, owned, whole.requires_grad, spreads)
+        fields = name, tuple(whole.shape), _local(sharded), offset, owned, whole.requires_grad
+        return SpreadWeight(*fields, spreads, stacked=name in self._stacked)
 
 
 def _local(sharded: Tensor) -> Tensor:

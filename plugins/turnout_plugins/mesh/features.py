@@ -7,7 +7,21 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-from turnout.api import GPT, Batch, Context, InputDropout, Linear, Split, UserError, cut_axes, give_memory, portion
+from turnout.api import (
+    GPT,
+    Batch,
+    Context,
+    InputDropout,
+    Linear,
+    Split,
+    UserError,
+    cut_axes,
+    give_memory,
+    on_tensor,
+    portion,
+)
+from turnout_plugins.mesh.experts import deal_experts
+from turnout_plugins.mesh.groups import Meshes
 from turnout_plugins.mesh.weights import Cut
 
 _SEQUENCE = 1
@@ -27,10 +41,15 @@ def _sum_and_scatter(term: Tensor, mesh: DeviceMesh) -> Tensor:
     return rows
 
 
+def _total(term: Tensor, mesh: DeviceMesh) -> Tensor:
+    """The sum of all ranks' terms, on each."""
+    return _gather(term[None], mesh, 0).sum(0)
+
+
 def _see_whole_sequence(branch: nn.Module, mesh: DeviceMesh, dtype: torch.dtype) -> None:
     """A branch sees the whole sequence, and the residual stream around it one rank's rows."""
     branch.register_forward_pre_hook(lambda _, args: (_gather(args[0].to(dtype), mesh, _SEQUENCE), *args[1:]))
-    branch.register_forward_hook(lambda _, args, term: _sum_and_scatter(term, mesh))
+    branch.register_forward_hook(lambda _, args, out: on_tensor(out, lambda term: _sum_and_scatter(term, mesh)))
 
 
 def _hold_some_ids(embedding: nn.Module, mesh: DeviceMesh, own: range) -> None:
@@ -47,22 +66,30 @@ def _hold_some_ids(embedding: nn.Module, mesh: DeviceMesh, own: range) -> None:
 class WholeFeatures:
     """The parts of a pass that depend on how features are divided, for a model in which they are not."""
 
-    def __init__(self, model: GPT) -> None:
-        self.model = model
+    def __init__(self, model: GPT, meshes: Meshes) -> None:
+        self.model, self._chunks = model, meshes["cp"]
         self.cuts: dict[nn.Parameter, Cut] = {}
         """How each divided parameter is cut, keyed by the whole one on the meta device."""
+        self.dealt = deal_experts(model, meshes["ep"]) if "ep" in meshes else {}
+        """The same for those of which a rank has only some experts."""
 
     def allocate(self, module: nn.Module, device: torch.device) -> None:
         """Replace a module's meta parameters with uninitialized ones that hold this rank's features."""
 
         def own_part(_: str, meta: nn.Parameter) -> Tensor:
-            part = self.cuts[meta].part(meta) if meta in self.cuts else meta
+            part: Tensor = meta
+            for cut in filter(None, (self.cuts.get(meta), self.dealt.get(meta))):
+                part = cut.part(part)
             return torch.empty(part.shape, dtype=meta.dtype, device=device)
 
         give_memory(module, own_part)
 
     def context(self, batch: Batch) -> Context:
-        return self.model.context(batch)
+        context = self.model.context(batch)
+        return context if self._chunks.size() == 1 else replace(context, sum_tokens=self._sum_chunks)
+
+    def _sum_chunks(self, term: Tensor) -> Tensor:
+        return _total(term, self._chunks)
 
     def score(self, x: Tensor, labels: Tensor, context: Context, grad: Tensor | None) -> Tensor:
         """This rank's share of the loss sum, from the last block's output."""
@@ -72,15 +99,16 @@ class WholeFeatures:
 class SplitFeatures(WholeFeatures):
     """Divides the branches and the vocabulary by features, and everything between them by rows."""
 
-    def __init__(self, model: GPT, split: Split, mesh: DeviceMesh) -> None:
-        super().__init__(model)
+    def __init__(self, model: GPT, split: Split, meshes: Meshes) -> None:
+        super().__init__(model, meshes)
+        mesh = meshes["tp"]
         self._mesh, self._size, self._rank = mesh, mesh.size(), mesh.get_local_rank()
         self._ids = portion(model.shape.vocab_size, self._size, self._rank)
         embeddings = [embedding.weight for embedding in (model.tokens, model.output) if embedding is not None]
         self.cuts = {weight: Cut.evenly(mesh, 0, len(weight)) for weight in embeddings}
         _hold_some_ids(model.tokens, mesh, self._ids)
+        self._check(list(model.blocks.values()), split)
         for block in model.blocks.values():
-            self._check(block, split)
             for name, axis in cut_axes(block, split).items():
                 parameter = block.get_parameter(name)
                 self.cuts[parameter] = Cut.evenly(mesh, axis, parameter.shape[axis])
@@ -103,14 +131,15 @@ class SplitFeatures(WholeFeatures):
         return model.score(normed, head, labels, context, grad)
 
     def _sum(self, term: Tensor) -> Tensor:
-        return _gather(term[None], self._mesh, 0).sum(0)
+        return _total(term, self._mesh)
 
     def _merge(self, lse: Tensor) -> Tensor:
         return _gather(lse[None], self._mesh, 0).logsumexp(0)
 
-    def _check(self, block: nn.Module, split: Split) -> None:
+    def _check(self, blocks: list[nn.Module], split: Split) -> None:
         """A split that does not fit its block would fail in a collective, or silently compute something else."""
-        modules, shapes = dict(block.named_modules()), {name: p.shape for name, p in block.named_parameters()}
+        modules = set.intersection(*({name for name, _ in block.named_modules()} for block in blocks))
+        shapes = {name: parameter.shape for block in blocks for name, parameter in block.named_parameters()}
         faults = [f"names the branch '{name}', which is no submodule" for name in split.branches if name not in modules]
         for name, axis in split.axes.items():
             if name not in shapes or not 0 <= axis < len(shapes[name]):
@@ -120,4 +149,4 @@ class SplitFeatures(WholeFeatures):
                     f"cuts '{name}' along an axis of {shapes[name][axis]}, which tp {self._size} does not divide"
                 )
         if faults:
-            raise UserError(f"block: the Split of {type(block).__name__} {faults[0]}. Mend it, or set mesh.tp=1.")
+            raise UserError(f"block: the Split of {type(blocks[-1]).__name__} {faults[0]}. Mend it, or set mesh.tp=1.")

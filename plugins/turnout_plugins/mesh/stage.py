@@ -1,18 +1,19 @@
 """A run of layers under FSDP: the whole model, or one stage of a pipeline."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Shard
 
-from turnout.api import Batch, Context, Layout, Objective, Output
+from turnout.api import Batch, Context, Layout, Objective, Output, expert_parameters, experts_in
 from turnout_plugins.mesh.direct import DirectAllGather, DirectReduceScatter
 from turnout_plugins.mesh.features import WholeFeatures
+from turnout_plugins.mesh.groups import Meshes
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,14 +27,29 @@ class Pass:
     """This rank's share of the loss sum, which the last stage adds to."""
 
 
+class _OwnExperts(nn.Module):
+    """A block's `Experts` as an FSDP unit on a mesh of its own. It is gathered around the whole block."""
+
+    def __init__(self, layers: Iterable[nn.Module]) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(layers)
+
+    def forward(self, x: Tensor, context: Context, run: Callable[..., Tensor | Output]) -> Tensor | Output:
+        return run(x, context)
+
+
 class _Block(nn.Module):
     """A block as FSDP sees it. Any hooks of FSDP's sit here, outside what is compiled or recomputed."""
 
     def __init__(self, block: nn.Module) -> None:
         super().__init__()
-        self.block = block
+        dealt = [layer for layer in experts_in(block) if layer.exchange is not None]
+        self.block, self.experts = block, _OwnExperts(dealt) if dealt else None
 
     def forward(self, x: Tensor, context: Context) -> Tensor | Output:
+        return self._run(x, context) if self.experts is None else self.experts(x, context, self._run)
+
+    def _run(self, x: Tensor, context: Context) -> Tensor | Output:
         if x.requires_grad:
             x.register_hook(self._complete_gradients)
         out: Tensor | Output = self.block(x, context)
@@ -75,25 +91,44 @@ class Layers(nn.Module):
         return torch.cat([x, embedding], dim=-1) if model.reads_embedding else x
 
 
+def _units(layers: Layers, layout: Layout) -> Iterator[tuple[nn.Module, str]]:
+    """What is gathered together, the inner ones first, and the mesh over which each is sharded."""
+    for block in layers.blocks:
+        if isinstance(block.experts, _OwnExperts):
+            yield block.experts, "ep_shard"
+        if not layout.gathers_at_once:
+            yield block, "dp_shard_cp"
+    yield layers, "dp_shard_cp"
+
+
 class Stage(nn.Module):
     """Runs micro-batches through sharded layers, and decides when their weights and gradients travel.
 
     It is not itself an FSDP module, or the pipeline schedules would take that decision, and always gather everything.
     """
 
-    def __init__(self, layers: Layers, mesh: DeviceMesh, device: torch.device, layout: Layout) -> None:
+    def __init__(self, layers: Layers, meshes: Meshes, device: torch.device, layout: Layout) -> None:
         super().__init__()
         precision = layers.features.model.precision
         self.layers, self._keep_gathered = layers, layout.keeps_gathered
         # Gradients that wait are added up in the reduction's dtype, and only fp32 does that without loss.
         self._may_wait = precision.reduction == torch.float32
         policy = MixedPrecisionPolicy(precision.parameter, precision.reduction, cast_forward_inputs=False)
+        by_axis = {axis: meshes.for_fsdp(axis) for axis in ("dp_shard_cp", "ep_shard") if axis in meshes}
         self._units: list[FSDPModule] = []
-        for module in [layers] if layout.gathers_at_once else [*layers.blocks, layers]:
+        for module, axis in _units(layers, layout):
             # Each gets memory just before it is sharded, so no more than one is ever whole.
             layers.features.allocate(module, device)
             reshard = not layout.keeps_gathered and module is not layers
-            unit = fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
+            stacks = {module.get_parameter(name) for name in expert_parameters(module)}
+            unit = fully_shard(
+                module,
+                mesh=by_axis[axis],
+                mp_policy=policy,
+                reshard_after_forward=reshard,
+                shard_placement_fn={stack: Shard(layout.storage_axis(stack.shape)) for stack in stacks}.get,
+                ignored_params={stack for stack in stacks if isinstance(stack, DTensor)},
+            )
             # The objective is already divided by the global count of tokens. gloo has no sum with a factor.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)

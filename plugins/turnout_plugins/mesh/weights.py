@@ -4,11 +4,13 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
 
 from turnout.api import Weight, portion
 
@@ -68,10 +70,12 @@ class Cut(Spread):
         return cls(mesh, axis, [len(portion(total, mesh.size(), rank)) for rank in range(mesh.size())])
 
     @classmethod
-    def like_fsdp(cls, mesh: DeviceMesh, rows: int) -> "Cut":
+    def like_fsdp(cls, sharded: Tensor, mesh: DeviceMesh) -> "Cut":
         """FSDP cuts as `torch.chunk` does, so the last ranks may get fewer rows, or none."""
+        axis = cast(Shard, cast(DTensor, sharded).placements[-1]).dim
+        rows = sharded.shape[axis]
         most = -(-rows // mesh.size())
-        return cls(mesh, 0, [min(most, max(0, rows - rank * most)) for rank in range(mesh.size())])
+        return cls(mesh, axis, [min(most, max(0, rows - rank * most)) for rank in range(mesh.size())])
 
     def start(self, axis: int) -> int:
         return sum(self._sizes[: self.rank]) if axis == self._axis else 0

@@ -1,5 +1,6 @@
 """Muon for the blocks' matrices, and AdamW for everything else."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Annotated
@@ -50,7 +51,7 @@ class MuonWithAdamW(Optimizer):
 
     def __init__(self, options: Muon, weights: Sequence[Weight], dtype: torch.dtype) -> None:
         self._options, self._weights, self._dtype = options, weights, dtype
-        hidden = [n for n, weight in enumerate(weights) if weight.name.startswith("blocks.") and len(weight.shape) == 2]
+        hidden = [n for n, weight in enumerate(weights) if _has_matrices(weight)]
         self._others = sorted(set(range(len(weights))) - set(hidden))
         self._stacks = list(_stacks(weights, hidden))
         self._adamw = FusedAdamW(options, [weights[n] for n in self._others])
@@ -69,28 +70,45 @@ class MuonWithAdamW(Optimizer):
             for weight, shard in zip(weights, shards, strict=True):
                 shard.lerp_(self.state[weight.name]["momentum"].lerp_(shard, pull), options.momentum)
             self._orthogonalize(weights, shards)
-            size = lr * _ADAMW_RMS * max(weights[0].shape) ** 0.5
+            size = lr * _ADAMW_RMS * max(weights[0].shape[-2:]) ** 0.5
             for weight, update in zip(weights, shards, strict=True):
                 weight.values.mul_(decay).addcmul_(update, taken, value=-size)
 
     def _orthogonalize(self, weights: Sequence[Weight], shards: Sequence[Tensor]) -> None:
         """Overwrite shards of matrices of one shape. The matrices are dealt to their holders in turn."""
-        dealt = [
-            (weight, shard, n % weight.holders) for n, (weight, shard) in enumerate(zip(weights, shards, strict=True))
-        ]
+        dealt: list[tuple[Weight, Tensor, int]] = []
+        for weight, shard in zip(weights, shards, strict=True):
+            if weight.stacked and shard.shape[1:] == weight.shape[1:]:  # Each rank has whole experts, or none.
+                self._overwrite(shard)
+            else:
+                dealt.append((weight, shard, len(dealt) % weight.holders))
         gathered = (weight.gather(shard, holder) for weight, shard, holder in dealt)
         own = {n: whole for n, whole in enumerate(gathered) if whole is not None}
         if own:
-            results = orthogonalize(torch.stack([*own.values()]), self._options.ns_steps, self._dtype)
+            results = torch.stack([*own.values()])
+            self._overwrite(results.flatten(0, -3))
             own = dict(zip(own, results, strict=True))
         for n, (weight, shard, holder) in enumerate(dealt):
             weight.scatter(own.get(n), shard, holder)
+
+    def _overwrite(self, matrices: Tensor) -> None:
+        for some in matrices.split(_at_once(matrices.shape[1:])) if len(matrices) else ():
+            some.copy_(orthogonalize(some, self._options.ns_steps, self._dtype))
+
+
+def _has_matrices(weight: Weight) -> bool:
+    """In a stack, each expert's is a matrix of its own."""
+    return weight.name.startswith("blocks.") and len(weight.shape) == (3 if weight.stacked else 2)
+
+
+def _at_once(shape: Sequence[int]) -> int:
+    return max(1, _STACK_ELEMENTS // math.prod(shape))
 
 
 def _stacks(weights: Sequence[Weight], indices: Sequence[int]) -> Iterator[list[int]]:
     by_shape = defaultdict(list)
     for index in indices:
         by_shape[weights[index].shape].append(index)
-    for (rows, columns), alike in by_shape.items():
-        most = max(1, _STACK_ELEMENTS // (rows * columns)) * weights[alike[0]].holders
+    for shape, alike in by_shape.items():
+        most = _at_once(shape) * weights[alike[0]].holders
         yield from (alike[start : start + most] for start in range(0, len(alike), most))

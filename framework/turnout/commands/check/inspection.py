@@ -21,6 +21,7 @@ from turnout.contracts.tokenizer import Tokenizer
 from turnout.data.agreement import agreed_tokenizer
 from turnout.data.corpus import Data, open_data
 from turnout.launch.folder import RunFolder
+from turnout.model.experts import experts_to_deal
 from turnout.model.initial import distributions
 from turnout.recipe.recipe import Recipe
 from turnout.training.header import describe, remarks
@@ -38,6 +39,8 @@ def inspect_run(recipe: Recipe, nodes: int, nproc: int, gpu: str | None, gibibyt
     state, resolved = _partitioner(plan, {}).state_dict(), plan.to_dict()
     model, without_memory = model_to_trace(plan)
     distributions(model)
+    if plan.layout.expert_shards > 1:
+        experts_to_deal(model, plan.layout.expert_shards)
     share, memory = Share.of(plan, model), None
     try:
         with without_memory:
@@ -52,6 +55,7 @@ def inspect_run(recipe: Recipe, nodes: int, nproc: int, gpu: str | None, gibibyt
         target=Target(nodes, nproc, device.type, device.name, device.memory),
         mesh=plan.layout.axes,
         parameters=parameters,
+        active_parameters=parameters - plan.cost.inactive_parameters,
         tokens_per_step=plan.step_tokens,
         tokens=plan.step_tokens * settings.train.steps,
         epochs=plan.epochs if plan.data.train else None,

@@ -48,6 +48,10 @@ class _Unit:
     elements: int
     learning: int
     """Those that get a gradient."""
+    stored: int
+    """The rank's shard of those."""
+    travelling: int
+    """Those that other ranks have a part of."""
     gathered: bool = False
     reduced: bool = False
     """Whether this step has left the rank a sum of its shard of their gradient."""
@@ -72,7 +76,9 @@ class _Step:
         at_once = plan.layout.gathers_at_once and not self._alone
 
         def unit(names: list[str]) -> _Unit:
-            return _Unit(share.elements(names), share.learning(names))
+            stored = sum(share.learning([name]) // share.parts(name) for name in names)
+            travelling = share.elements(name for name in names if share.parts(name) > 1)
+            return _Unit(share.elements(names), share.learning(names), stored, travelling)
 
         self._ledger, self._root = _Ledger(), unit(share.held(place) if at_once else share.ends(place))
         blocks = [(costs.blocks[n], share.blocks[n]) for stage in share.layers(place) for n in stage]
@@ -181,7 +187,7 @@ class _Step:
         self._buffers[name] = size
 
     def _arriving(self, unit: _Unit) -> int:
-        return 0 if unit.gathered or self._plan.layout.parameter_shards == 1 else self._narrow * unit.elements
+        return 0 if unit.gathered else self._narrow * unit.travelling
 
     def _gather(self, unit: _Unit) -> None:
         if unit.elements and not (self._alone or unit.gathered):
@@ -210,9 +216,8 @@ class _Step:
             ledger.change(gradients=-fresh)
         self._buffer("reduce", wide * unit.learning)
         ledger.change(gradients=-(whole if unit.waiting else fresh))
-        shard = unit.learning // layout.parameter_shards
-        ledger.borrow(communication=wide * shard)
-        ledger.change(gradients=0 if unit.reduced else _FP32 * shard)
+        ledger.borrow(communication=wide * unit.stored)
+        ledger.change(gradients=0 if unit.reduced else _FP32 * unit.stored)
         unit.reduced, unit.waiting = True, False
 
     def _collect(self) -> None:

@@ -39,6 +39,8 @@ class Preflight:
     target: Target
     mesh: dict[str, int]
     parameters: int
+    active_parameters: int
+    """Less those of the experts that a token does not go to."""
     tokens_per_step: int
     tokens: int
     """Of the whole run."""

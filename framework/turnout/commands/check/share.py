@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from turnout.contracts.mesh import Layout
+from turnout.model.experts import expert_parameters
 from turnout.model.gpt import GPT
 from turnout.model.tuning import cut_axes
 from turnout.training.plan import Plan
@@ -24,7 +25,11 @@ class Share:
     whole: dict[str, Shape]
     """Each parameter of the model."""
     shapes: dict[str, Shape]
-    """The same as a pass sees them, with their features divided."""
+    """The same as a pass sees them, with their features and experts divided."""
+    stacked: frozenset[str]
+    """Those of experts."""
+    cut: frozenset[str]
+    """Those whose features are divided."""
     frozen: frozenset[str]
     in_base: frozenset[str]
     """Those that checkpoints leave out."""
@@ -52,11 +57,15 @@ class Share:
         axes = {f"blocks.{n}.{name}": axis for n, cut in cuts.items() for name, axis in cut.items()}
         axes |= dict.fromkeys((names[model.tokens.weight], names[model.projection]), 0)
         whole = {name: tuple(parameter.shape) for parameter, name in names.items()}
+        shapes = {name: _cut(shape, axes.get(name), ways) for name, shape in whole.items()}
+        stacked = frozenset(expert_parameters(model))
         passes = layout.passes(math.ceil(plan.rank_batch / plan.micro_batch))
         return cls(
             layout,
             whole,
-            {name: _cut(shape, axes.get(name), ways) for name, shape in whole.items()},
+            shapes | {name: _cut(shapes[name], 0, layout.expert_shards) for name in stacked},
+            stacked,
+            frozenset(name for name in whole if shapes[name] != whole[name]),
             frozenset(name for parameter, name in names.items() if not parameter.requires_grad),
             plan.in_base(model),
             {name: parameter.dtype for parameter, name in names.items()},
@@ -79,9 +88,14 @@ class Share:
         """The tokens of each sample in the residual stream."""
         return self.length // self.ways
 
+    def parts(self, name: str) -> int:
+        """Among how many ranks a parameter, as a pass sees it, is divided for storage."""
+        return self.layout.parameter_shards // (self.layout.expert_shards if name in self.stacked else 1)
+
     def shard(self, name: str) -> Shape:
         """What a rank stores of a parameter."""
-        return _cut(self.shapes[name], 0, self.layout.parameter_shards)
+        shape = self.shapes[name]
+        return _cut(shape, self.layout.storage_axis(shape) if name in self.stacked else 0, self.parts(name))
 
     def elements(self, names: Iterable[str]) -> int:
         """Of some parameters, as a pass sees them."""

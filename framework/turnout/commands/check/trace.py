@@ -17,7 +17,9 @@ from torch import Tensor, nn
 from turnout.base import internals
 from turnout.commands.check.share import Share
 from turnout.contracts.batch import Batch
+from turnout.contracts.block import on_tensor
 from turnout.contracts.weight import Weight
+from turnout.model.experts import Compute, experts_in
 from turnout.model.gpt import GPT
 from turnout.model.initial import give_memory, model_on_meta
 from turnout.training.assembly import recomputed
@@ -111,6 +113,8 @@ def trace_model(plan: Plan, model: GPT, share: Share) -> Costs:
         if (split := plan.block.split(plan.shape)) and share.ways > 1:
             for branch in (block.get_submodule(name) for block in samples.values() for name in split.branches):
                 _see_whole_sequence(branch, share.ways, plan.precision.compute)
+        for layer in experts_in(model) if plan.layout.expert_shards > 1 else ():
+            layer.exchange = _even_exchange
         phases = _forward_backward(plan, model, list(samples.values()), share, meter)
     embedding, *blocks, loss = (Cost(phases[index], phases[-1 - index]) for index in range(len(phases) // 2))
     by_kind = dict(zip(samples, blocks, strict=True))
@@ -131,7 +135,12 @@ def _fake_parameter(like: Tensor, share: Share) -> nn.Parameter:
 def _see_whole_sequence(branch: nn.Module, ways: int, dtype: torch.dtype) -> None:
     """Stand in for tensor parallelism's gather before a branch, and its sum and scatter after."""
     branch.register_forward_pre_hook(lambda _, args: (args[0].to(dtype).repeat(1, ways, 1), *args[1:]))
-    branch.register_forward_hook(lambda _, args, out: out.unflatten(1, (ways, -1)).sum(1))
+    branch.register_forward_hook(lambda _, args, out: on_tensor(out, lambda x: x.unflatten(1, (ways, -1)).sum(1)))
+
+
+def _even_exchange(rows: Tensor, ends: Tensor, compute: Compute) -> Tensor:
+    """Stand in for expert parallelism under an even load, where a rank receives as many rows as it sends."""
+    return compute(rows.clone(), ends.new_zeros(len(rows))).clone()
 
 
 def _forward_backward(plan: Plan, model: GPT, blocks: Sequence[nn.Module], share: Share, meter: _Meter) -> list[Phase]:
@@ -193,7 +202,8 @@ def trace_optimizer(plan: Plan, share: Share, names: Iterable[str]) -> tuple[int
         shards = {name: torch.empty(share.shard(name)) for name in names if name not in share.frozen}
         ranks = plan.world.size // plan.layout.stages
         weights = [
-            _FakeWeight(key, share.whole[key], shard, (0,) * shard.ndim, ranks=ranks) for key, shard in shards.items()
+            _FakeWeight(key, share.whole[key], shard, (0,) * shard.ndim, stacked=key in share.stacked, ranks=ranks)
+            for key, shard in shards.items()
         ]
         grads = [torch.empty_like(shard) for shard in shards.values()]
         meter.phase()

@@ -12,7 +12,12 @@ _PARTS = {
     "workspace": "workspace",
     "communication": "communication buffers",
 }
-_PURPOSES = {"keys_and_values": "keys and values", "features": "tensor-parallel", "stages": "between stages"}
+_PURPOSES = {
+    "keys_and_values": "keys and values",
+    "features": "tensor-parallel",
+    "stages": "between stages",
+    "tokens": "tokens to experts",
+}
 
 
 def rows(found: Preflight) -> dict[str, str]:
