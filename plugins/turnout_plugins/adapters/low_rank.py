@@ -85,5 +85,7 @@ class _Up(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (thin, b), grad = ctx.saved_tensors, grad.contiguous()
-        grad_b = _matmul(ctx.kernels, _rows(grad).T, thin, ctx.dtype) if ctx.needs_input_grad[2] else None
+        grad_b = None
+        if ctx.needs_input_grad[2]:  # As its transpose, whose rows are long enough to fill a CPU's vectors.
+            grad_b = _matmul(ctx.kernels, thin.T, _rows(grad), ctx.dtype).T.contiguous()
         return grad, _matmul(ctx.kernels, _rows(grad), b, thin.dtype), grad_b, None
