@@ -54,7 +54,7 @@ class Tuning:
             adapter = self.adapter.build(target)
             use_kernels(adapter, kernels)
             projection.add_module(ADAPTER, adapter)
-            projection.forward = partial(adapter, projection.forward)
+            projection.forward = partial(adapter, projection.forward)  # type: ignore[method-assign]
             for name, parameter in adapter.named_parameters(f"{target.name}.{ADAPTER}"):
                 parameter.requires_grad_(parameter.requires_grad and not matches(name, self.freeze))
         for block in model.get_submodule("blocks").children():

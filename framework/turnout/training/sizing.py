@@ -22,6 +22,8 @@ _USABLE = {"cpu": 0.5, "cuda": 0.85}
 """The share of a device's memory to plan for. A CPU has other programs to run, and a checkpoint's copy to hold."""
 _LOSS_WORKSPACE = 4 * 2**30
 """What a loss that takes its logits in chunks may need for one. A small device gives it a quarter."""
+_CPU_ACTIVATIONS = 2**30
+"""What a CPU may always spend on activations. Beyond it, they get no more than the state has."""
 _FP32 = 4
 _BYTES_TO_LEARN = 3 * _FP32
 """A weight's gradient and two moments."""
@@ -98,7 +100,11 @@ def _count(part: BlockCost, kind: _Kind, expert_shards: int = 1) -> int:
 def fitting_samples(device: Device, state: int, sample: int) -> int:
     """At least one sample, and as many more as fit beside the state."""
     room = int(device.memory * _USABLE[device.type]) - min(_LOSS_WORKSPACE, device.memory // 4)
-    return max(1, (room - state) // max(1, sample))
+    room -= state
+    if device.type == "cpu":
+        # A larger micro-batch saves a CPU only passes over the state, and so gains little where that is small.
+        room = min(room, max(state, _CPU_ACTIVATIONS))
+    return max(1, room // max(1, sample))
 
 
 def check_fits(device: Device, subject: str, need: int, remedy: str, slack: float = 1.0) -> None:
