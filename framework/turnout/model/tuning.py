@@ -54,7 +54,7 @@ class Tuning:
             adapter = self.adapter.build(target)
             use_kernels(adapter, kernels)
             projection.add_module(ADAPTER, adapter)
-            projection.forward = partial(adapter, projection.forward)  # type: ignore[method-assign]
+            projection.forward = partial(_adapted, projection)  # type: ignore[method-assign]
             for name, parameter in adapter.named_parameters(f"{target.name}.{ADAPTER}"):
                 parameter.requires_grad_(parameter.requires_grad and not matches(name, self.freeze))
         for block in model.get_submodule("blocks").children():
@@ -104,13 +104,18 @@ def cut_axes(block: nn.Module, split: Split) -> dict[str, int]:
 
 
 def _targets(model: nn.Module, patterns: Sequence[str]) -> Iterator[tuple[nn.Linear, Target]]:
-    """The blocks' projections that match. One with a `forward` of its own may compute what no merged weight could."""
+    """The blocks' projections that match."""
     inside = {part for adapter in adapters(model).values() for part in adapter.modules()}
     for name, module in model.get_submodule("blocks").named_modules(prefix="blocks"):
-        if isinstance(module, nn.Linear) and type(module).forward in (Linear.forward, nn.Linear.forward):
+        if isinstance(module, nn.Linear) and (hasattr(module, ADAPTER) or _multiplies_plainly(module)):
             parts = tuple(part for part in _parts(module) if matches(_part_name(name, part), patterns))
             if parts and module not in inside:
                 yield module, Target(name, module.in_features, module.out_features, module.bias is not None, parts)
+
+
+def _multiplies_plainly(module: nn.Linear) -> bool:
+    """One with a `forward` of its own may compute what no merged weight could."""
+    return type(module).forward in (Linear.forward, nn.Linear.forward) and "forward" not in vars(module)
 
 
 def _parts(projection: nn.Linear) -> Iterator[ProjectionPart]:
@@ -131,6 +136,12 @@ def _require_matches(key: str, patterns: Sequence[str], kind: str, names: Sequen
             shown = [name for name in names if not name.startswith("blocks.") or name.startswith("blocks.0.")]
             there = f"With one block for all, they are: {', '.join(shown)}." if shown else "This block has none."
             raise UserError(f"{key}: '{pattern}' matches no {kind}. {there}")
+
+
+def _adapted(projection: nn.Module, x: Tensor) -> Tensor:
+    # The compiler would tell one layer's bound method from another's, and compile each block anew.
+    out: Tensor = getattr(projection, ADAPTER)(partial(type(projection).forward, projection), x)
+    return out
 
 
 def _lending_context(
