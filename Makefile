@@ -8,8 +8,10 @@ run: .venv/.installed
 	$(BIN)/turnout train quickstart
 	$(BIN)/turnout generate runs/quickstart --prompt "def " --temperature 0.7 --seed 1
 
+# Each fresh interpreter finds bytecode, even where Python is told to write none. A file's tests share their ranks.
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest --numprocesses 2
+	$(BIN)/python -m compileall -q framework plugins
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

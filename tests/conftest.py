@@ -1,9 +1,16 @@
+__lazy_modules__ = ["tests.support.forked"]
+
+import os
 import signal
 
 import pytest
 from hypothesis import settings
 
 from tests.support.commands import write_recipe
+from tests.support.forked import fork_ranks_from_server
+
+# Idle OpenMP threads would spin on the cores that other tests need. This is read when torch is first imported.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 # Property tests draw the same examples every time, and no test depends on how fast the machine is.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
@@ -11,6 +18,21 @@ settings.load_profile("seeded")
 
 # A suite that is started in the background ignores Ctrl-C, and so would the commands that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+_FIRST = ("mesh", "testing", "launch", "kernels", "commands", "docs", "registry", "checkpoints", "blocks")
+"""The folders with the longest files."""
+
+
+def pytest_collection_modifyitems(items):
+    """Leave short files for the end, so that the workers finish together."""
+    order = {f"tests/{folder}": place for place, folder in enumerate(_FIRST)}
+    items.sort(key=lambda item: order.get("/".join(item.nodeid.split("/")[:2]), len(order)))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def forked_ranks():
+    """`train(nproc=2)` and its like fork their ranks. A command in a fresh interpreter starts them as users' do."""
+    fork_ranks_from_server()
 
 
 @pytest.fixture

@@ -35,7 +35,7 @@ def test_an_interrupted_run_never_looks_complete_and_can_be_run_again(tmp_path, 
     with pytest.raises(UserError, match="is incomplete" if stop == signal.SIGKILL else "does not exist"):
         opened(tmp_path / "out")
     write_jsonl(tmp_path / "a.jsonl", ["the train"])
-    turnout(*arguments, cwd=tmp_path)
+    turnout(*arguments, cwd=tmp_path, fresh=True)
     assert (
         opened(tmp_path / "out", seq_len=1).tokenizer.decode(all_tokens(tmp_path / "out")) == "the train<|endoftext|>"
     )

@@ -17,7 +17,9 @@ def recipe(tmp_path):
 
 
 def test_json_has_the_ids_of_each_data_rank(recipe):
-    result = turnout("samples", recipe, "--step", 5, "--nodes", 3, "--nproc", 2, "--initial-nodes", 2, "--json")
+    result = turnout(
+        "samples", recipe, "--step", 5, "--nodes", 3, "--nproc", 2, "--initial-nodes", 2, "--json", fresh=True
+    )
     assert json.loads(result.stdout) == {"ids": [[24, 26], [28, 25], [27, 29], [74, 76], [78, 75], [77, 79]]}
 
 

@@ -184,6 +184,6 @@ def test_a_model_is_imported_trained_evaluated_and_exported_across_meshes(tmp_pa
 
     assert trained_val_loss(run) == expected
     assert turnout.evaluate(run).val_loss == expected
-    assert json.loads(commands.turnout("eval", run, "--nproc", 2, "--json").stdout)["val_loss"] == expected
+    assert json.loads(commands.turnout("eval", run, "--nproc", 2, "--json", fresh=True).stdout)["val_loss"] == expected
     turnout.export(run, tmp_path / "out")
     assert relative_error(peer_logits(load_peer(tmp_path / "out"), IDS), peer_logits(peer, IDS)) < 1e-5

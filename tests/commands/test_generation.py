@@ -140,7 +140,7 @@ def test_a_checkpoint_alone_runs_no_code(tmp_path):
 def test_the_command_prints_the_prompt_and_the_sample_as_text_alone(run):
     options = {"max_tokens": 300, "temperature": 50, "top_k": 250, "top_p": 0.99, "seed": 3}
     flags = [f"--{key.replace('_', '-')}={value}" for key, value in options.items()]
-    printed = commands.turnout("generate", run, "--prompt", "[b]é\x1b[2J", *flags).stdout
+    printed = commands.turnout("generate", run, "--prompt", "[b]é\x1b[2J", *flags, fresh=True).stdout
     text = turnout.generate(run, prompt="[b]é\x1b[2J", **options)
     assert "\x1b" in text
     assert printed == turnout.base.terminal.printable("[b]é\x1b[2J" + text) + "\n"

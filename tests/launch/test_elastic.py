@@ -5,15 +5,17 @@ import signal
 import socket
 import sys
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import count
 
+import psutil
 import pytest
 import torch.distributed as dist
 
-from tests.support.commands import losses, write_recipe
+from tests.support.commands import losses, with_schedule, write_recipe
 from tests.support.forked import forked
-from tests.support.processes import is_alive, started, steps_logged, wait_until
+from tests.support.processes import is_alive, steps_logged, wait_until
 from turnout import train
 from turnout.base.errors import Interrupted
 from turnout.launch.folder import RunFolder
@@ -51,7 +53,21 @@ def test_every_rank_is_interrupted_when_one_is(recipe):
     assert run_ranks(2, train_until_rank_1_is_terminated, recipe) == [signal.SIGTERM] * 2
 
 
-def torchrun(recipe, port, *, is_host, share_store):
+PACED = """
+import os, time
+from turnout_plugins.schedules import Cosine
+
+class Custom(Cosine):
+    def factor(self, step, steps):
+        if "RANK" in os.environ:
+            time.sleep(0.1)
+        return super().factor(step, steps)
+"""
+"""Ranks that train while a node starts or is missed would otherwise take all the cores, for hundreds of steps."""
+
+
+@contextmanager
+def torchrun(arguments, port, logs, *, is_host, share_store):
     """One node's agent, on loopback."""
     meeting = f"is_host={int(is_host)},last_call_timeout=2,keep_alive_interval=1,keep_alive_max_attempt=5"
     environment = {
@@ -59,12 +75,14 @@ def torchrun(recipe, port, *, is_host, share_store):
         "OMP_NUM_THREADS": "1",
         "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": str(int(not share_store)),
     }
-    return started(
+    with forked(
         *("--nnodes=2:3", "--nproc-per-node=1", "--max-restarts=5", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"),
-        *(f"--rdzv-endpoint=127.0.0.1:{port}", f"--rdzv-conf={meeting}", "-m", "turnout", "train", recipe, "--quiet"),
-        program=[sys.executable, "-m", "torch.distributed.run"],
-        env=os.environ | environment,
-    )
+        *(f"--rdzv-endpoint=127.0.0.1:{port}", f"--rdzv-conf={meeting}", "-m", "turnout", "train", *arguments),
+        module="torch.distributed.run",
+        log=next(logs),
+        env=environment,
+    ) as process:
+        yield psutil.Process(process.pid)
 
 
 @pytest.mark.parametrize(("before", "after"), [(2, 3), (3, 2)])
@@ -75,7 +93,8 @@ def test_torchrun_agents_gain_or_lose_a_node_and_go_on(tmp_path, before, after):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    agent = partial(torchrun, recipe, port, share_store=after < before)
+    paced, logs = with_schedule(tmp_path, PACED), (tmp_path / f"agent-{number}.log" for number in count())
+    agent = partial(torchrun, (recipe, *paced, "--quiet"), port, logs, share_store=after < before)
 
     def train_a_while_on(nodes):
         wait_until(lambda: run.recipe.exists() and f"nodes: {nodes}\n    nproc" in run.recipe.read_text())
@@ -97,5 +116,5 @@ def test_torchrun_agents_gain_or_lose_a_node_and_go_on(tmp_path, before, after):
         train_a_while_on(after)
         curve = [line["loss"] for line in run.read_metrics()]
     assert not list(run.path.glob("unsaved-*"))
-    alone = train(recipe, f"run_dir={tmp_path / 'alone'}", f"train.stop_at={len(curve)}").run_dir
+    alone = train(recipe, *paced, f"run_dir={tmp_path / 'alone'}", f"train.stop_at={len(curve)}").run_dir
     assert curve == pytest.approx(losses(alone), rel=1e-4)

@@ -35,9 +35,9 @@ def test_a_signal_saves_and_exits(recipe, nproc, number):
 
 
 def test_a_second_process_cannot_take_a_run_folder_in_use(recipe):
-    with started("train", recipe, LONG) as first:
+    with forked("train", recipe, LONG, log=recipe.parent / "log") as first:
         wait_until(lambda: steps_logged(recipe.parent / "run"))
-        first.suspend()
+        os.kill(first.pid, signal.SIGSTOP)
         assert "in use by another process" in turnout("train", recipe, LONG, status=2).stderr
 
 
@@ -56,7 +56,7 @@ class Custom(Constant):
 
 def test_one_ranks_error_is_the_one_reported_and_no_process_is_left(recipe):
     faulty = with_schedule(recipe.parent, FAILS_ON_RANK_1)
-    result = turnout("train", recipe, *faulty, "--nproc", 2, cwd=recipe.parent, status=1)
+    result = turnout("train", recipe, *faulty, "--nproc", 2, cwd=recipe.parent, status=1, fresh=True)
     assert "Rank 1 failed" in result.stderr
     assert result.stderr.rstrip().endswith("ValueError: the cause")
     pids = [int(path.name.removeprefix("pid-")) for path in recipe.parent.glob("pid-*")]
@@ -89,7 +89,7 @@ class Custom(Constant):
 
 def test_a_finished_rank_exits_cleanly_while_a_gloo_thread_wants_the_interpreter(recipe):
     lingering = with_schedule(recipe.parent, KEEPS_A_GLOO_THREAD_IN_PYTHON)
-    result = turnout("train", recipe, *lingering, "--nproc", 2, cwd=recipe.parent)
+    result = turnout("train", recipe, *lingering, "--nproc", 2, cwd=recipe.parent, fresh=True)
     assert result.stderr == ""
     assert [path.read_text() for path in recipe.parent.glob("rank-*.txt")] == ["cleaned up"] * 2
 

@@ -2,7 +2,8 @@
 
 import traceback
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -20,6 +21,7 @@ from turnout_plugins.losses.fused import FusedCrossEntropy
 from turnout_plugins.losses.plain import TorchCrossEntropy
 from turnout_plugins.mesh.builder import FSDP
 from turnout_plugins.mesh.distributed import DistributedMesh
+from turnout_plugins.mesh.groups import Meshes
 
 GQA = LLAMA | {"n_kv_heads": 2}
 FAST = {"block": Optimized(), "loss": FusedCrossEntropy()}
@@ -135,13 +137,17 @@ def observe(case, distributed=True):
 
 
 def observe_all(cases):
-    """One set of processes serves many cases, since starting them costs more than a case does."""
+    """One set of processes serves many cases, since starting them costs more than a case does.
+
+    Cases with the same axes share their process groups, since each gloo group polls until its process ends.
+    """
     results = {}
-    for name, case in cases.items():
-        try:
-            results[name] = observe(case)
-        except Exception as error:
-            raise AssertionError(f"{name}:\n{traceback.format_exc()}") from error
+    with patch("turnout_plugins.mesh.distributed.Meshes", cache(Meshes)):
+        for name, case in cases.items():
+            try:
+                results[name] = observe(case)
+            except Exception as error:
+                raise AssertionError(f"{name}:\n{traceback.format_exc()}") from error
     return results
 
 

@@ -1,27 +1,40 @@
 """Running Turnout as its users do, and small recipes to run."""
 
+__lazy_modules__ = ["tests.support.forked"]
+
 import json
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
 import yaml
 
+from tests.support.forked import forked
+
 TURNOUT = [sys.executable, "-m", "turnout"]
+_TIMEOUT_SECONDS = 300
 
 
-def turnout(*arguments, cwd=None, env=None, status=0):
-    """Run the command in a process of its own, and check its exit status."""
-    result = subprocess.run(
-        [*TURNOUT, *map(str, arguments)],
-        cwd=cwd,
-        env=os.environ | (env or {}),
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
+def turnout(*arguments, cwd=".", env=None, status=0, fresh=False):
+    """Run the command in a process of its own, and check its exit status.
+
+    The process is forked and has one thread. Ask for a `fresh` interpreter, which takes seconds, to test what a
+    command imports or how it exits. Variables in `env` get one too, since many are read only at the start.
+    """
+    command = [*TURNOUT, *map(str, arguments)]
+    if fresh or env:
+        options = {"cwd": cwd, "env": os.environ | (env or {}), "capture_output": True, "text": True}
+        result = subprocess.run(command, timeout=_TIMEOUT_SECONDS, **options)
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            output, errors = Path(folder, "output"), Path(folder, "errors")
+            with forked(*arguments, log=output, errors=errors, cwd=cwd) as process:
+                process.join(_TIMEOUT_SECONDS)
+                assert not process.is_alive(), f"still running after {_TIMEOUT_SECONDS} s"
+            result = subprocess.CompletedProcess(command, process.exitcode, output.read_text(), errors.read_text())
     assert status is None or result.returncode == status, result.stdout + result.stderr
     return result
 

@@ -28,9 +28,9 @@ def is_alive(process):
 
 
 @contextmanager
-def started(*arguments, program=TURNOUT, **options):
+def started(*arguments, **options):
     """A command in a session of its own, with both of its outputs in one pipe. It does not outlive the block."""
-    command = [*program, *map(str, arguments)]
+    command = [*TURNOUT, *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with psutil.Popen(command, start_new_session=True, **pipes, **options) as process:
         try:

@@ -96,6 +96,6 @@ def test_assert_conforms_names_each_failed_check():
 
 def test_the_command_finds_the_kernels_of_an_unpackaged_plugin_on_every_rank():
     arguments = ("block", "optimized", "kernels=tanh", "--plugin", kernels.__file__)
-    output = turnout("plugins", "verify", *arguments, status=1).stdout
+    output = turnout("plugins", "verify", *arguments, status=1, fresh=True).stdout
     assert "FAIL If it claims the standard layout" in output
     assert "ok   If it states a split" in output

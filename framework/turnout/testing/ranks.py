@@ -20,7 +20,7 @@ import torch.distributed as dist
 
 from turnout.base.errors import RunError
 
-_PRELOADED = ["turnout.api", "torch.distributed.fsdp", "torch.distributed.pipelining", "torch._dynamo"]
+PRELOADED = ["turnout.api", "torch.distributed.fsdp", "torch.distributed.pipelining", "torch._dynamo"]
 """Imported once, by the fork server, so that ranks start in a fraction of a second."""
 _GRACE_SECONDS = 2
 """How long a rank that has succeeded may take to clean up."""
@@ -70,7 +70,7 @@ class Ranks:
     def _start(self) -> None:
         # A fork of this process would hang if it had used OpenMP. The server has only ever imported.
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(_PRELOADED)
+        context.set_forkserver_preload(PRELOADED)
         store = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="turnout-ranks-")), "store")
         for rank in range(self._count):
             inbox, outbox = context.Pipe()

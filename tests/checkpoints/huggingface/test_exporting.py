@@ -185,6 +185,6 @@ def test_a_killed_export_does_not_look_complete_and_can_be_repeated(tmp_path, ru
     )
     assert subprocess.run([sys.executable, "-B", "-c", script, run, out]).returncode == -signal.SIGXFSZ
     assert {path.name[0] for path in out.iterdir()} == {"."}
-    assert "GPT2LMHeadModel in float32" in commands.turnout("export", run, out).stdout
+    assert "GPT2LMHeadModel in float32" in commands.turnout("export", run, out, fresh=True).stdout
     assert not list(out.glob(".*"))
     assert_same_logits(run, out)

@@ -33,6 +33,7 @@ def turnout_schedule():
 
 def test_an_interrupted_comparison_resumes_and_a_failure_stops_no_other_variant(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # As in the forked command that resumes.
     (tmp_path / "moody.py").write_text(PLUGIN)
     recipe = write_recipe(tmp_path, plugins=["moody.py"], schedule="moody", train={"steps": 40})
     out, vary = tmp_path / "out", "schedule.mood=calm,slow,cross"
