@@ -17,3 +17,10 @@ class Schedule(Options):
     def for_run(self, steps: int, saved: Mapping[str, Any]) -> Self:
         """These options with each `auto` decided. `saved` are those that a resumed run had, and otherwise empty."""
         return self
+
+    def taking_over(self, step: int, factor: float) -> Self:
+        """These options for a run that has come to `step`, and to this `factor`, on another schedule or length.
+
+        That is the first launch of a branch, or a resume that names another schedule. `for_run` comes next.
+        """
+        return self
