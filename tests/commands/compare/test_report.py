@@ -104,7 +104,7 @@ def test_the_report_is_self_contained_and_a_name_stays_text(folder, tmp_path, ca
     name = r"<img src=x> [red] *a* | $\bad{ 線"
     comparison = compare_runs(folder("base", [3.0, 2.0]), folder(name, [3.0, None]), out=tmp_path / "out", quiet=True)
     html = Page((tmp_path / "out/report.html").read_text())
-    assert name in html.text and html.tags.count("svg") == 2 and not {"img", "script", "link"} & {*html.tags}
+    assert name in html.text and html.tags.count("svg") == 6 and not {"img", "script", "link"} & {*html.tags}
     assert all(link.startswith("#") for link in html.links)
     table = Page(MarkdownIt().enable("table").render((tmp_path / "out/report.md").read_text()))
     assert name in table.text and table.tags.count("td") == 2 * table.tags.count("th")

@@ -1,5 +1,6 @@
 """From runs to the figures that tell them apart."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Literal
@@ -35,13 +36,32 @@ def analyse(title: str, outcomes: Sequence[tuple[Result, Sequence[Run]]]) -> Com
     if not finished:
         return Comparison(title, "No variant finished.", 0, None, [result for result, _ in outcomes], [], {}, [])
     baseline, base = next(iter(finished.items()))
-    results = [
-        replace(result, figures=_figures(runs, base), curves=_curves(runs, base)) if runs else result
-        for result, runs in outcomes
-    ]
+    results = [_filled(result, finished) if runs else result for result, runs in outcomes]
     differences = _differences(finished)
-    notes = list(dict.fromkeys(_notes(finished, differences)))
-    return Comparison(title, _description(base), len(base), baseline, results, _seed_noise(base), differences, notes)
+    notes = list(dict.fromkeys([*_family_notes(results), *_notes(finished, differences)]))
+    comparison = Comparison(
+        title, _description(base), len(base), baseline, results, _seed_noise(base), differences, notes
+    )
+    return replace(comparison, ancestors=_ancestors([runs[0] for runs in finished.values()]))
+
+
+def _filled(result: Result, finished: dict[str, Sequence[Run]]) -> Result:
+    runs, base = finished[result.name], next(iter(finished.values()))
+    parents = (name for name, others in finished.items() if others[0].is_parent_of(runs[0]))
+    return replace(
+        result,
+        figures=_figures(runs, base),
+        curves=_curves(runs, base),
+        parent=next(parents, runs[0].parent.get("path")),
+        branch_step=runs[0].parent["step"],
+    )
+
+
+def _ancestors(runs: Sequence[Run]) -> list[Curves]:
+    compared = {run.state.get("run_id") for run in runs}
+    found = sorted((ancestor for run in runs for ancestor in run.ancestors()), key=lambda run: len(run.loss))
+    longest = {run.state["run_id"]: run for run in found}
+    return [replace(_curves([run], [run]), gap=[], val_sets={}) for key, run in longest.items() if key not in compared]
 
 
 def _figures(runs: Sequence[Run], base: Sequence[Run]) -> Figures:
@@ -49,8 +69,14 @@ def _figures(runs: Sequence[Run], base: Sequence[Run]) -> Figures:
     low, high = np.percentile(np.divide.outer(_stretch_rates(runs), _stretch_rates(base)), [10, 90])
     ratio = rate / _tokens_per_second(base)
     speeds = [run.speed for run in runs if run.speed is not None]
+    spent = {name: float(series[-1]) for name, series in _by_name([run.spent for run in runs]).items()}
     return Figures(
         steps=len(runs[0].loss),
+        parameters=runs[0].parameters,
+        tokens=round(spent["tokens"]),
+        flops=finite(spent["flops"]),
+        seconds=spent["seconds"],
+        val_sets={name: finite(float(loss[-1])) for name, loss in _by_name([run.val_sets for run in runs]).items()},
         loss=finite(float(_mean_loss(runs)[-1])),
         val_loss=finite(float(np.mean([run.val_loss[-1] for run in runs]))),
         max_loss_gap=finite(float(np.fmax.reduce(np.abs(_gap(runs, base))))),
@@ -84,6 +110,11 @@ def _mean_loss(runs: Sequence[Run]) -> Series:
     return mean
 
 
+def _by_name(seeds: Sequence[dict[str, Series]]) -> dict[str, Series]:
+    """The mean of each series over the seeds."""
+    return {name: np.mean([seed[name] for seed in seeds], axis=0) for name in seeds[0]}
+
+
 def _gap(runs: Sequence[Run], base: Sequence[Run]) -> Series:
     """Over the steps that both have."""
     own, theirs = _mean_loss(runs), _mean_loss(base)
@@ -113,8 +144,14 @@ def _seed_noise(base: Sequence[Run]) -> Points:
 
 
 def _curves(runs: Sequence[Run], base: Sequence[Run]) -> Curves:
-    validation = np.mean([run.val_loss for run in runs], axis=0)
-    return Curves(_points(_mean_loss(runs)), _points(validation), _points(_gap(runs, base), _furthest))
+    loss, validation = _points(_mean_loss(runs)), _points(np.mean([run.val_loss for run in runs], axis=0))
+    sets = {name: _points(series) for name, series in _by_name([run.val_sets for run in runs]).items()}
+    steps = sorted({step for points in (loss, validation, *sets.values()) for step, _ in points})
+    spent = {
+        name: [(step, float(series[step - 1])) for step in steps if np.isfinite(series[step - 1])]
+        for name, series in _by_name([run.spent for run in runs]).items()
+    }
+    return Curves(loss, validation, _points(_gap(runs, base), _furthest), sets, spent)
 
 
 def _furthest(values: Series) -> float:
@@ -133,7 +170,7 @@ def _differences(finished: dict[str, Sequence[Run]]) -> dict[str, dict[str, str]
         name: {key.removeprefix(f"{RECORD}."): str(value) for key, value in flatten(runs[0].recipe).items()}
         for name, runs in finished.items()
     }
-    keys = dict.fromkeys(key for own in settings.values() for key in own)
+    keys = dict.fromkeys(key for own in settings.values() for key in own if not key.startswith("parent."))
     rows = {key: {name: own.get(key, "") for name, own in settings.items()} for key in keys}
     # A resume records what `auto` stood for. Where that differs between runs, so does their data.
     undecided = dict.fromkeys(PINNED_BY_CONTENT, ("auto", ""))
@@ -150,6 +187,17 @@ def _description(base: Sequence[Run]) -> str:
     )
 
 
+def _family_notes(results: Sequence[Result]) -> Iterator[str]:
+    families = defaultdict(list)
+    for result in results:
+        if result.parent is not None:
+            families[result.parent, result.branch_step].append(result.name)
+    for (parent, step), names in families.items():
+        yield f"{', '.join(names)} branched from {parent} at step {step:,}."
+    if families:
+        yield "A branch's steps, tokens, FLOPs and time include its parent's up to that step."
+
+
 def _data_notes(runs: dict[str, Run]) -> Iterator[str]:
     """The same path may have held other content for each run."""
     (baseline, base), *others = runs.items()
@@ -160,6 +208,8 @@ def _data_notes(runs: dict[str, Run]) -> Iterator[str]:
             yield f"{name} and {baseline} had different training data, so their training losses do not compare."
         if records_differ(run.data, base.data, "val"):
             yield f"{name} and {baseline} had different validation data, so their validation losses do not compare."
+        elif len({one.recipe.get("eval", {}).get("max_tokens") for one in (run, base)}) > 1:
+            yield f"{name} and {baseline} differ in eval.max_tokens, so their validation losses may be of other tokens."
 
 
 def _notes(finished: dict[str, Sequence[Run]], differences: dict[str, dict[str, str]]) -> Iterator[str]:

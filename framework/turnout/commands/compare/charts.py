@@ -1,20 +1,23 @@
 """The charts of a comparison: SVG for the page, and one PNG for a pull request."""
 
 import io
+import re
 import warnings
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import matplotlib.style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
-from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+from matplotlib.ticker import FuncFormatter, MaxNLocator, StrMethodFormatter
 
 from turnout.base.terminal import printable
-from turnout.base.units import size
-from turnout.commands.compare.comparison import Comparison, Points, Result
+from turnout.base.units import rounded, scientific, size
+from turnout.commands.compare.comparison import Comparison, Curves, Points, Result
 
 _PALETTE = ("#2f6fde", "#ea7b1c", "#16a37f", "#d6456f", "#8a5cd6", "#c4a000", "#1aa3c9", "#9a6a4a")
 _DASHES = ("solid", "dashed", "dotted", "dashdot")
@@ -37,6 +40,14 @@ _STYLE = {
     **{f"{axis}tick.major.size": 0 for axis in "xy"},
 }
 _LONGEST_LABEL = 44
+AXES: dict[str, tuple[str, Callable[[float], str]]] = {
+    "step": ("step", "{:,.0f}".format),
+    "tokens": ("tokens", rounded),
+    "flops": ("FLOPs", scientific),
+    "seconds": ("training time in seconds", "{:,g}".format),
+    "parameters": ("parameters", rounded),
+}
+"""What the loss is drawn against: each axis's label, and how its numbers are written."""
 
 
 def colour(comparison: Comparison, result: Result) -> str:
@@ -48,63 +59,115 @@ def dashes(comparison: Comparison, result: Result) -> str:
     return _DASHES[comparison.variants.index(result) // len(_PALETTE) % len(_DASHES)]
 
 
-def draw_loss(axes: Axes, comparison: Comparison) -> None:
+def draw_loss(axes: Axes, comparison: Comparison, axis: str = "step") -> None:
+    """Against one of `AXES`. A branch goes on from its parent's place on it."""
     count = len(comparison.finished)
+    for curves in comparison.ancestors:
+        axes.plot(*_along(axis, curves, curves.loss), color=_MUTED, alpha=0.6, linewidth=1)
     for order, (result, _) in enumerate(comparison.finished):
         # Each line is thinner than the one below it, so that equal curves all stay in sight.
         thickness = (count - 1 - order) / max(1, count - 1)
-        _line(axes, comparison, result, "loss", linewidth=1.1 + 2.5 * thickness)
-        _line(axes, comparison, result, "val_loss", marker="o", markersize=4 + 4 * thickness, linewidth=0, zorder=3)
-    _by_step(axes)
+        line = partial(_line, axes, comparison, result, axis)
+        if axis == "step":
+            line("loss", result.curves.loss, linewidth=1.1 + 2.5 * thickness)
+        else:
+            line("loss", result.curves.loss, linewidth=1, alpha=0.55 if result.curves.val_loss else 1)
+        line("val_loss", result.curves.val_loss, marker="o", markersize=4 + 4 * thickness, linewidth=0, zorder=3)
+    _frame(axes, axis)
+    if axis != "step":
+        _zoom(axes, [points for r, _ in comparison.finished for points in (r.curves.loss, r.curves.val_loss)])
+
+
+def draw_set(axes: Axes, comparison: Comparison, name: str) -> None:
+    """One validation set's loss. A branch's line begins at its parent's last evaluation before it."""
+    by_name = {result.name: result.curves for result in comparison.variants}
+    for result, _ in comparison.finished:
+        own, parent = result.curves.val_sets.get(name, []), by_name.get(result.parent or "", Curves())
+        before = [point for point in parent.val_sets.get(name, []) if point[0] <= result.branch_step][-1:]
+        _line(axes, comparison, result, "step", "set", before + own if own else [], marker="o", markersize=4)
+    _frame(axes, "step")
+    _zoom(axes, [result.curves.val_sets.get(name, []) for result in comparison.variants])
+
+
+def draw_parameters(axes: Axes, comparison: Comparison) -> None:
+    """Each variant's final loss, which is that of validation if all have one."""
+    for result, figures in comparison.finished:
+        loss = figures.val_loss if comparison.validated else figures.loss
+        if figures.parameters and loss is not None:
+            style = {"color": colour(comparison, result), "gid": _gid("size", comparison, result)}
+            axes.plot([figures.parameters], [loss], marker="o", markersize=7, **style)
+    _frame(axes, "parameters")
+    axes.set_xlim(right=1.1 * max((figures.parameters or 1 for _, figures in comparison.finished), default=1))
 
 
 def draw_gap(axes: Axes, comparison: Comparison) -> None:
     if comparison.seed_noise:
-        steps, noise = _apart(comparison.seed_noise)
+        steps, noise = _along("step", Curves(), comparison.seed_noise)
         axes.fill_between(steps, [-value for value in noise], noise, color=_MUTED, alpha=0.15, linewidth=0)
     for result, _ in comparison.finished:
-        _line(axes, comparison, result, "gap", linewidth=1.2)
-    _by_step(axes)
+        _line(axes, comparison, result, "step", "gap", result.curves.gap, linewidth=1.2)
+    _frame(axes, "step")
     axes.yaxis.set_major_formatter(StrMethodFormatter("{x:.3g}"))
 
 
-def _line(axes: Axes, comparison: Comparison, result: Result, curve: str, **style: Any) -> None:
-    points = getattr(result.curves, curve)
+def _line(
+    axes: Axes, comparison: Comparison, result: Result, axis: str, kind: str, points: Points, **style: Any
+) -> None:
     style |= {"marker": "o"} if len(points) == 1 else {}
-    gid = f"{curve}-variant-{comparison.variants.index(result)}"
-    axes.plot(*_apart(points), color=colour(comparison, result), linestyle=dashes(comparison, result), gid=gid, **style)
+    style |= {"color": colour(comparison, result), "linestyle": dashes(comparison, result)}
+    axes.plot(*_along(axis, result.curves, points), gid=_gid(kind, comparison, result), **style)
 
 
-def _apart(points: Points) -> tuple[list[int], list[float]]:
-    return [step for step, _ in points], [value for _, value in points]
+def _gid(kind: str, comparison: Comparison, result: Result) -> str:
+    """The page hides a variant by the end of this."""
+    return f"{kind}-variant-{comparison.variants.index(result)}"
 
 
-def _by_step(axes: Axes) -> None:
+def _along(axis: str, curves: Curves, points: Points) -> tuple[list[float], list[float]]:
+    """The points' places on an axis, and their values."""
+    places = {step: float(step) for step, _ in points} if axis == "step" else dict(curves.spent[axis])
+    known = [(places[step], value) for step, value in points if step in places]
+    return [place for place, _ in known], [value for _, value in known]
+
+
+def _frame(axes: Axes, axis: str) -> None:
+    label, written = AXES[axis]
     axes.grid(axis="y")
-    axes.set_xlabel("step")
+    axes.set_xlabel(label)
     axes.set_xlim(left=0)
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
-    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=axis != "seconds", steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: written(value)))
     axes.yaxis.set_major_locator(MaxNLocator(8, steps=[1, 2, 5, 10]))
 
 
-def svg(draw: Callable[[Axes, Comparison], None], comparison: Comparison) -> str:
+def _zoom(axes: Axes, curves: Sequence[Points]) -> None:
+    """Leave out the top of the first fall, which would squeeze the ends of the curves together."""
+    if late := [value for points in curves for step, value in points if step >= points[-1][0] / 8]:
+        low, high = axes.dataLim.y0, max(late)
+        if low < high:
+            axes.set_ylim(low - (high - low) / 20, high + (high - low) / 10)
+
+
+def svg(draw: Callable[..., None], comparison: Comparison, *arguments: str) -> str:
     """An `svg` element that takes its greys from the page. It has none of the user's text."""
     with _figure(5.4, 3.3, 0.04) as figure:
-        draw(figure.subplots(), comparison)
+        draw(figure.subplots(), comparison, *arguments)
         file = io.StringIO()
         figure.savefig(
             file, format="svg", transparent=True, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
         )
     text = file.getvalue()
+    # Ids must differ between the charts of one page.
+    text = re.sub(r'(id="|href="#|url\(#)', rf"\1c{zlib.crc32(repr((draw.__name__, arguments)).encode()):x}-", text)
     return text[text.index("<svg") :].replace(_MUTED, "var(--muted)").replace(_GRID, "var(--line)")
 
 
 def png(comparison: Comparison) -> bytes:
-    """Loss, gap, speed and memory. The names beside the bars are the legend for all four."""
+    """Loss, gap, loss by budget, speed and memory. The names beside the bars are the legend for all."""
     bars = 0.3 * len(comparison.variants) + 0.3
-    with _figure(10, 4.5 + bars, 0.14) as figure:
-        heading, curves, costs = figure.subfigures(3, squeeze=False, height_ratios=[0.75, 3.3, bars + 0.45]).flat
+    with _figure(10, 7.1 + bars, 0.14) as figure:
+        heights = [0.75, 3.3, 2.6, bars + 0.45]
+        heading, curves, budgets, costs = figure.subfigures(4, squeeze=False, height_ratios=heights).flat
         heading.text(0.014, 0.48, _shortened(comparison.title, 80), size=14, weight="bold")
         heading.text(0.014, 0.12, _shortened(comparison.description, 125), color=_MUTED)
         loss, gap = curves.subplots(1, 2)
@@ -112,6 +175,9 @@ def png(comparison: Comparison) -> bytes:
         loss.set_title("Loss" + (" (dots: validation)" if any(r.curves.val_loss for r in comparison.variants) else ""))
         draw_gap(gap, comparison)
         gap.set_title("Difference from the baseline" + (" (band: seed noise)" if comparison.seed_noise else ""))
+        for axes, axis in zip(budgets.subplots(1, 3, sharey=True), ("tokens", "flops", "seconds"), strict=True):
+            draw_loss(axes, comparison, axis)
+            axes.locator_params("x", nbins=4)
         speed, memory = costs.subplots(1, 2, sharey=True, width_ratios=[3, 2])
         _draw_costs(speed, memory, comparison)
         file = io.BytesIO()

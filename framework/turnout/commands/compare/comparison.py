@@ -28,8 +28,17 @@ class Figures:
     """Losses are means over the seeds. Gaps and ratios are against the baseline."""
 
     steps: int
+    parameters: int | None
+    tokens: int
+    """With those of a branch's ancestors, as are the next two."""
+    flops: float | None
+    """The matmuls of the forward and backward passes, with causal attention counted at half."""
+    seconds: float
+    """Of steps alone."""
     loss: float | None
     val_loss: float | None
+    val_sets: dict[str, float | None]
+    """The loss of each named validation set."""
     max_loss_gap: float | None
     """The largest absolute difference of the training loss at any step."""
     noise: Noise | None
@@ -57,6 +66,9 @@ class Curves:
     val_loss: Points = field(default_factory=list)
     gap: Points = field(default_factory=list)
     """The loss less the baseline's. A merged point is the step that is furthest from it."""
+    val_sets: dict[str, Points] = field(default_factory=dict)
+    spent: dict[str, Points] = field(default_factory=dict)
+    """The `tokens`, `flops` and `seconds` up to each step that the other curves have."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +82,9 @@ class Result:
     run_dirs: list[str]
     figures: Figures | None = None
     curves: Curves = field(default_factory=Curves)
+    parent: str | None = None
+    """Of a branch: that variant's name, or else the checkpoint's path."""
+    branch_step: int = 0
 
 
 @dataclass(frozen=True)
@@ -86,6 +101,17 @@ class Comparison:
     differences: dict[str, dict[str, str]]
     """Each resolved setting in which finished variants differ, by variant."""
     notes: list[str]
+    ancestors: list[Curves] = field(default_factory=list)
+    """Of the runs that the variants branched from, and that are not among them."""
+
+    @property
+    def validated(self) -> bool:
+        """Whether every variant that finished has a final validation loss."""
+        return all(figures.val_loss is not None for _, figures in self.finished)
+
+    @property
+    def val_sets(self) -> list[str]:
+        return list(dict.fromkeys(name for result in self.variants for name in result.curves.val_sets))
 
     @property
     def failed(self) -> list[Result]:

@@ -69,7 +69,9 @@ def page(comparison: Comparison) -> str:
         legend=table.legend(comparison),
         colour=partial(charts.colour, comparison),
         dashes=partial(charts.dashes, comparison),
-        loss_chart=charts.svg(charts.draw_loss, comparison),
+        loss_chart=partial(charts.svg, charts.draw_loss, comparison),
+        set_chart=partial(charts.svg, charts.draw_set, comparison),
+        parameters_chart=charts.svg(charts.draw_parameters, comparison),
         gap_chart=charts.svg(charts.draw_gap, comparison),
         size=size,
     )

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from turnout.base.terminal import printable
-from turnout.base.units import size
+from turnout.base.units import rounded, scientific, size
 from turnout.commands.compare.comparison import Comparison, Figures, Result
 
 _NOTHING = "-"
@@ -47,6 +47,9 @@ def _verdict(figures: Figures) -> str | None:
 
 
 _COLUMNS = (
+    Column("Parameters", "size", lambda f: None if f.parameters is None else rounded(f.parameters)),
+    Column("Tokens", "size", lambda f: rounded(f.tokens)),
+    Column("FLOPs", "size", lambda f: None if f.flops is None else scientific(f.flops)),
     Column("Final loss", "loss", lambda f: _maybe(f.loss, "{:.4f}")),
     Column("Val loss", "loss", lambda f: _maybe(f.val_loss, "{:.4f}")),
     Column("Largest gap", "loss", lambda f: None if f.max_loss_gap is None else _small(f.max_loss_gap), relative=True),
@@ -62,7 +65,14 @@ _COLUMNS = (
 
 
 def columns(comparison: Comparison) -> list[Column]:
-    return [column for column in _COLUMNS if column.topic != "seeds" or comparison.seeds > 1]
+    sets = [_of_set(name) for name in comparison.val_sets]
+    shown = [column for column in _COLUMNS if column.topic != "seeds" or comparison.seeds > 1]
+    after = [column.heading for column in shown].index("Val loss") + 1
+    return [*shown[:after], *sets, *shown[after:]]
+
+
+def _of_set(name: str) -> Column:
+    return Column(f"Val {name}", "loss", lambda f: _maybe(f.val_sets.get(name), "{:.4f}"))
 
 
 def cells(comparison: Comparison, result: Result, shown: list[Column]) -> list[str]:
@@ -97,7 +107,7 @@ def print_table(comparison: Comparison) -> None:
     unlimited = console.options.update_width(_PIPE_WIDTH)
     pieces: list[list[Column]] = []
     for topic in dict.fromkeys(column.topic for column in columns(comparison)):
-        more = [column for column in _COLUMNS if column.topic == topic]
+        more = [column for column in columns(comparison) if column.topic == topic]
         if (
             pieces
             and console.measure(_table(comparison, pieces[-1] + more), options=unlimited).maximum <= console.width
@@ -121,7 +131,7 @@ def _table(comparison: Comparison, shown: list[Column]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     table.add_column("Variant", overflow="fold")
     for column in shown:
-        table.add_column(column.heading, justify="right", no_wrap=True)
+        table.add_column(Text(printable(column.heading)), justify="right", no_wrap=True)
     for result in comparison.variants:
         row = map(Text, (printable(result.name), *cells(comparison, result, shown)))
         table.add_row(*row, style=None if result.figures else "red")
@@ -131,7 +141,7 @@ def _table(comparison: Comparison, shown: list[Column]) -> Table:
 def markdown(comparison: Comparison) -> str:
     shown = columns(comparison)
     rows = [
-        ["Variant", *(column.heading for column in shown)],
+        ["Variant", *(_literal(column.heading) for column in shown)],
         [":--", *["--:"] * len(shown)],
         *([_literal(result.name), *cells(comparison, result, shown)] for result in comparison.variants),
     ]
