@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.support.commands import read_metrics, with_schedule
-from turnout import load_model, train
+from turnout import UserError, load_model, train
 from turnout.checkpoints import finding
 from turnout.checkpoints.format import list_checkpoints, step_of
 from turnout.training.health import Health
@@ -117,3 +117,26 @@ def test_a_checkpoint_that_cannot_be_removed_costs_a_warning(recipe, monkeypatch
     monkeypatch.setattr(shutil, "rmtree", refuse)
     assert train(recipe, "checkpoint.every=2").finished
     assert capsys.readouterr().out.count("step-000002: Permission denied") == 1
+
+
+def test_milestones_are_saved_and_stay_when_a_later_launch_does_not_ask_for_them(recipe):
+    train(recipe, "checkpoint={every: 2, keep: 1, keep_every: 3}", "train.steps=12", "train.stop_at=7")
+    assert steps(train(recipe, "checkpoint={every: 2, keep: 1}", "train.steps=12").run_dir) == [3, 6, 12]
+
+
+@pytest.mark.parametrize(("asked", "count"), [("true", 1), ("2", 2)])
+def test_the_best_evaluated_steps_stay_through_a_resume(recipe, asked, count):
+    """The run overfits three samples, so its best step is neither the first nor the last."""
+    (recipe.parent / "few.txt").write_text("the train stops. " * 3)
+    data = f"data={{train: {recipe.parent / 'few.txt'}, val: {recipe.parent / 'corpus.txt'}}}"
+    settings = data, "eval={every: 3, max_tokens: 256}", "train.steps=30", "schedule=constant", "optimizer.lr=2e-2"
+    settings += (f"checkpoint={{keep: 1, keep_best: {asked}}}",)
+    train(recipe, *settings, "train.stop_at=20")
+    run = train(recipe, *settings).run_dir
+    best = [step for _, step in sorted((m["val_loss"], m["step"]) for m in read_metrics(run) if "val_loss" in m)]
+    assert 3 < best[0] < 20 and steps(run) == sorted([*best[:count], 30])
+
+
+def test_keeping_the_best_needs_validation_data(recipe):
+    with pytest.raises(UserError, match=r"keep_best.*data\.val"):
+        train(recipe, "checkpoint.keep_best=1")

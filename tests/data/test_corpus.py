@@ -168,8 +168,9 @@ def test_a_huge_file_is_known_by_its_size_and_by_parts_of_it(tmp_path):
 
 
 def test_repetition_is_announced(npy):
-    assert not any("repeat" in note for note in opened(npy, "train.steps=5", "train.global_batch=5").notes)
-    assert "25 sample(s), which repeat, even within a batch" in opened(npy, "train.global_batch=26").notes[-1]
+    assert not list(opened(npy, "train.global_batch=5").reading.repeats(5))
+    (note,) = opened(npy, "train.global_batch=26").reading.repeats(5)
+    assert "25 sample(s), which repeat, even within a batch" in note
 
 
 def test_validation_opens_without_the_training_data(tmp_path, npy):

@@ -21,6 +21,8 @@ from turnout.base.errors import UserError
 from turnout.base.locks import ReadLock
 from turnout.base.storage import reading
 from turnout.checkpoints.adaptation import Adaptation
+from turnout.checkpoints.lineage import Parent, Progress
+from turnout.checkpoints.positions import load_repeating_positions
 from turnout.checkpoints.shards import Index, ShardReader
 from turnout.contracts.shape import ModelShape
 from turnout.contracts.tokenizer import Tokenizer
@@ -67,6 +69,16 @@ class State(BaseModel, frozen=True, defer_build=True):
     """How the loss has gone so far, to tell a divergence across resumes."""
     adaptation: Adaptation | None = None
     """If the run has an adapter."""
+    written: dict[str, Any] = {}
+    """The keys that the recipe itself set, for a branch to inherit."""
+    progress: Progress | None = None
+    parent: Parent | None = None
+    """If the run is a branch."""
+
+    @property
+    def is_branch_point(self) -> bool:
+        """Whether this is still the parent's checkpoint, in the first launch of a branch."""
+        return self.parent is not None and self.parent.progress.step == self.step
 
     @property
     def finished(self) -> bool:
@@ -115,6 +127,9 @@ class Checkpoint:
 
     def load(self, shards: Sequence[Weight]) -> None:
         """Fill shards of weights or of optimizer state."""
+        load_repeating_positions(self._fill, self.state.shape.max_positions, shards)
+
+    def _fill(self, shards: Sequence[Weight]) -> None:
         if self.load_base is not None:
             left_out = self.state.parameters.keys() - self._reader.tensors
             self.load_base([shard for shard in shards if shard.name in left_out])

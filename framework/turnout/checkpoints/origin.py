@@ -3,6 +3,7 @@
 import os
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from turnout.base.errors import UserError
@@ -12,6 +13,7 @@ from turnout.checkpoints.format import Checkpoint, State, list_checkpoints
 from turnout.checkpoints.growth import with_rows
 from turnout.checkpoints.huggingface.importing import open_hugging_face
 from turnout.checkpoints.merging import merged
+from turnout.checkpoints.positions import load_repeating_positions
 from turnout.checkpoints.pretrained import Pretrained, fingerprint_of, is_run, open_run
 from turnout.checkpoints.store import CheckpointStore
 from turnout.contracts.block import STANDARD_LAYOUT
@@ -51,7 +53,8 @@ def with_base(saved: Checkpoint, named: str | None, registry: Registry, remedy: 
     if (rows := saved.state.shape.vocab_size) > model.shape.vocab_size:
         model = with_rows(model, rows)
     found = adaptation.model_copy(update={"base": model.base})
-    return replace(saved, state=saved.state.model_copy(update={"adaptation": found}), load_base=model.load)
+    load = partial(load_repeating_positions, model.load, model.shape.max_positions)
+    return replace(saved, state=saved.state.model_copy(update={"adaptation": found}), load_base=load)
 
 
 def is_same_reference(named: str, state: State) -> bool:

@@ -4,8 +4,8 @@ __lazy_modules__ = [
     "turnout.base.hardware",
     "turnout.contracts.partitioner",
     "turnout.data.loader",
-    "turnout.recipe.recipe",
-    "turnout.training.plan",
+    "turnout.training.inheritance",
+    "turnout.training.branching",
 ]
 
 import json
@@ -13,13 +13,14 @@ from typing import Annotated, Any
 
 import typer
 
+from turnout.base.errors import UserError
 from turnout.base.hardware import World, find_device
 from turnout.base.terminal import printable
 from turnout.cli.arguments import JsonOption, NprocOption, OverridesArgument, RecipeArgument
 from turnout.contracts.partitioner import INITIAL_NODES
 from turnout.data.loader import read_samples
-from turnout.recipe.recipe import load_recipe
-from turnout.training.plan import make_plan
+from turnout.training.branching import plan_ahead
+from turnout.training.inheritance import load_run_recipe
 
 
 def samples(
@@ -36,7 +37,9 @@ def samples(
 ) -> None:
     """Show which samples each data rank reads at a step."""
     # The device decides nothing about samples, so any will do.
-    plan = make_plan(load_recipe(recipe, overrides or ()), World(nodes, nproc), find_device("cpu"))
+    plan = plan_ahead(load_run_recipe(recipe, overrides or ()), World(nodes, nproc), find_device("cpu"))
+    if step <= plan.before.step:
+        raise UserError(f"--step: the branch begins after step {plan.before.step}. Ask its parent about this one.")
     ranks, tokenizer = plan.layout.data, plan.data.tokenizer
     # Hosts that share samples count as one node, at the first launch as now.
     state = {INITIAL_NODES: max(1, initial_nodes * ranks.nodes // nodes)} if initial_nodes else {}

@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +17,7 @@ from turnout.checkpoints.format import Checkpoint, State
 from turnout.checkpoints.origin import open_pretrained, with_base, with_block_for
 from turnout.checkpoints.pretrained import Pretrained, is_run, open_run
 from turnout.contracts.shape import ModelShape
-from turnout.recipe.document import Node, Origin, read_override
+from turnout.recipe.document import Node, Origin, as_node, read_override
 from turnout.recipe.merging import BASE
 from turnout.recipe.recipe import RECORD, Recipe, load_recipe
 from turnout.recipe.sizes import model_sizes
@@ -56,7 +56,7 @@ def open_model(reference: str, overrides: Sequence[str], applicable: Collection[
 
     def load() -> Recipe:
         with naming_plugins(state, overrides):
-            return load_recipe(BASE, overrides, between=[_as_node(recorded, Origin(reference, Path.cwd()))])
+            return load_recipe(BASE, overrides, between=[as_node(recorded, Origin(reference, Path.cwd()))])
 
     recipe = load()
     refuse_others(overrides, (*_ALWAYS_APPLICABLE, *applicable))
@@ -128,14 +128,6 @@ def _suits(state: State, device: Device) -> bool:
     """Whether to keep the run's precision, so that results repeat. Other hardware may only emulate its dtype."""
     record = state.recipe[RECORD]
     return bool(record["dtypes"]["compute"] == "fp32" or record["hardware"]["name"] == device.name)
-
-
-def _as_node(value: Any, origin: Origin) -> Node:
-    if isinstance(value, Mapping):
-        return Node({key: _as_node(item, origin) for key, item in value.items()}, origin)
-    if isinstance(value, list):
-        return Node([_as_node(item, origin) for item in value], origin)
-    return Node(value, origin, literal=True) if isinstance(value, str) else Node(json.dumps(value), origin)
 
 
 def given_keys(overrides: Sequence[str]) -> dict[str, Node]:

@@ -1,6 +1,6 @@
 """Training from Python. The command line is this and nothing more."""
 
-__lazy_modules__ = ["turnout.launch.display", "turnout.launch.rank", "turnout.recipe.recipe"]
+__lazy_modules__ = ["turnout.launch.display", "turnout.launch.rank", "turnout.training.inheritance"]
 
 import os
 import warnings
@@ -11,7 +11,7 @@ from turnout.launch.launcher import hand_back, launch
 from turnout.launch.process import tuned_meanwhile
 from turnout.launch.rank import run_rank
 from turnout.launch.reporter import Reporter, Summary
-from turnout.recipe.recipe import load_recipe
+from turnout.training.inheritance import load_run_recipe
 
 
 def train(recipe: str | Path, *overrides: str, nproc: int = 1, nodes: int = 1, quiet: bool = False) -> Summary:
@@ -28,7 +28,7 @@ def train(recipe: str | Path, *overrides: str, nproc: int = 1, nodes: int = 1, q
         return Summary.from_json(launch(arguments, nproc, nodes))
 
     with tuned_meanwhile():
-        summary = run_rank(load_recipe(recipe, overrides), Reporter() if quiet else reporter_for_stdout())
+        summary = run_rank(load_run_recipe(recipe, overrides), Reporter() if quiet else reporter_for_stdout())
     if quiet and summary.diverged_after is not None and os.environ.get("RANK", "0") == "0":
         warnings.warn(f"The run in {summary.run_dir} has diverged after step {summary.diverged_after}.", stacklevel=2)
     hand_back(summary.to_json())

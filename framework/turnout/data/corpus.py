@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any
@@ -143,7 +143,6 @@ def _open(recipe: Recipe, seq_len: int, of_model: Tokenizer | None, vocab_size: 
         notes += check_boundaries(recipe, train, list(validation.values()))
     unseen = _held_out(recipe, train, validation, notes)
     weights = [entry.settings.weight or span.samples for entry, span in zip(listed, train, strict=False)]
-    notes += _repetition(recipe, train, weights)
     digests = {entry: found.digest for entry, found in zip(entries, surveys, strict=True)}
     scored = [(digests[entry], span.start) for entry, span in validation.items()]
     return Data(
@@ -246,15 +245,6 @@ def _scorable(span: Span) -> Span:
             "Give more data, or raise data.val_fraction."
         )
     return span
-
-
-def _repetition(recipe: Recipe, train: Sequence[Span], weights: Sequence[float]) -> Iterator[str]:
-    settings = recipe.settings.train
-    for span, weight in zip(train, weights, strict=True):
-        share = weight / sum(weights)
-        if (epochs := settings.steps * settings.global_batch * share / span.samples) > 1:
-            within = ", even within a batch" if settings.global_batch * share > span.samples else ""
-            yield f"{span.stream.name} has {span.samples:,} sample(s), which repeat{within}: {epochs:,.2f} epochs."
 
 
 def _fingerprint(train: Sequence[Span], surveys: Sequence[Survey], weights: Sequence[float], *, masked: bool) -> str:

@@ -74,6 +74,19 @@ class Reading:
         before, after = (taken(turns(self.weights), self._samples(end)) for end in (self.start.step, step))
         return [last - first for first, last in zip(before, after, strict=True)]
 
+    @property
+    def read(self) -> list[float]:
+        """How many epochs of each source were read before the start."""
+        return [sum(leg.read / leg.samples for leg in place.legs) for place in self._places.values()]
+
+    def repeats(self, steps: int) -> Iterator[str]:
+        """A note on each source that a run of so many steps reads more than once."""
+        for span, weight, before in zip(self.spans, self.weights, self.read, strict=True):
+            each_step = self.global_batch * weight / sum(self.weights)
+            if (epochs := before + (steps - self.start.step) * each_step / span.samples) > 1:
+                within = ", even within a batch" if each_step > span.samples else ""
+                yield f"{span.stream.name} has {span.samples:,} sample(s), which repeat{within}: {epochs:,.2f} epochs."
+
     def notes(self, mixture: Mixture, steps: int) -> Iterator[str]:
         """Where a branch of so many steps takes up each source."""
         sources = zip(self.spans, self._places.values(), mixture.orders, self.counts(steps), strict=True)

@@ -81,6 +81,7 @@ class Findings:
     def __init__(self, train: Sequence[Span] = (), hashes: Mapping[str, WholeHash] | None = None) -> None:
         self._train, self._hashes = train, hashes or {}
         self._trained: list[str] = []
+        self._inherited: list[str] = []
         self._thread: threading.Thread | None = None
         self._deadline = 0.0
 
@@ -99,7 +100,11 @@ class Findings:
     def record(self) -> dict[str, Any]:
         self._wait()
         hashes = {key: {"stamp": whole.stamp, "blocks": list(whole.blocks)} for key, whole in self._hashes.items()}
-        return {"trained": self._trained, "hashes": hashes}
+        return {"trained": list(dict.fromkeys([*self._inherited, *self._trained])), "hashes": hashes}
+
+    def inherit(self, record: Mapping[str, Any]) -> None:
+        """A branch has trained on all that its parent had."""
+        self._inherited = record.get("trained", [])
 
     def changed(self, record: Mapping[str, Any], key: str) -> TokenStream | None:
         """The first long stream of `data.train` or `data.val` that is not as a checkpoint's record has it."""

@@ -138,15 +138,17 @@ def _is_empty_folder(path: Path) -> bool:
 
 
 def _lines_through(lines: Iterator[bytes], step: float) -> Iterator[tuple[bytes, dict[str, Any]]]:
+    reached = 0
     for number, line in enumerate(lines, start=1):
         try:
             if not line.endswith(b"\n") or (metrics := json.loads(line))["step"] > step:
                 return
         except (ValueError, KeyError, TypeError):
             # A crash leaves its torn line after the last checkpoint. One before that was edited.
-            if number <= step < float("inf"):
+            if reached < step < float("inf"):
                 raise UserError(f"Line {number} of the run's metrics.jsonl is damaged. Mend or delete it.") from None
             return
+        reached = metrics["step"]
         yield line, metrics
 
 

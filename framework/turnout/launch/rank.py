@@ -20,11 +20,12 @@ from turnout.launch.journal import Journal
 from turnout.launch.rendezvous import joined, world_from_environment
 from turnout.launch.reporter import Reporter, Speed, Summary
 from turnout.launch.signals import StopRequest
-from turnout.launch.start import Start, find_checkpoint, open_origin, with_schedule_resolved
+from turnout.launch.start import Start, find_checkpoint, open_origin
 from turnout.launch.watch import Watch
 from turnout.recipe.recipe import Recipe
 from turnout.training import resume
 from turnout.training.assembly import Job, assemble
+from turnout.training.branching import starting_point
 from turnout.training.clock import Clock
 from turnout.training.header import describe, remarks
 from turnout.training.health import Health
@@ -43,10 +44,11 @@ def run_rank(recipe: Recipe, reporter: Reporter) -> Summary:
     with joined(world, device, recipe.settings.train.timeout(world.size)), ExitStack() as stack:
         may_write = stack.enter_context(folder.locked()) if world.rank == 0 else lambda: False
         saved, damaged = find_checkpoint(folder, world)
+        saved = starting_point(recipe, saved, world)
         saved = saved and with_base(saved, recipe.settings.model.init_from, recipe.registry)
-        recipe = with_schedule_resolved(resume.continuing(recipe, saved), saved)
+        recipe = resume.continuing(recipe, saved)
         with open_origin(recipe, saved, world) as origin:
-            plan = make_plan(recipe, world, device, origin)
+            plan = make_plan(recipe, world, device, origin, saved=saved)
             start = Start.of(plan, folder, saved)
             if saved is not None and start.is_idle:
                 reporter.note(start.why_idle())
@@ -54,8 +56,10 @@ def run_rank(recipe: Recipe, reporter: Reporter) -> Summary:
             stack.enter_context(_determinism(plan))
             with _memory_advice(plan):
                 job = assemble(plan, saved)
+        if saved is not None:
+            saved.lock.release()  # It may be pruned now: by this launch, or by a parent that is still running.
         reporter.header(describe(plan, sum(job.parameters.values())))
-        set_aside = on_first_rank(lambda: folder.begin(plan.to_dict(), start.first_line - 1, damaged, saved is None))
+        set_aside = on_first_rank(lambda: folder.begin(plan.to_dict(), start.first_line - 1, damaged, start.is_new))
         for note in (*remarks(plan), *set_aside, *start.notes()):
             reporter.note(note)
         return _train(job, start, may_write, reporter, time.perf_counter() - started)

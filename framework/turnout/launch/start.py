@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -30,15 +30,7 @@ def find_checkpoint(folder: RunFolder, world: World) -> tuple[Checkpoint | None,
         )
     if not paths:
         return None, {}
-    saved, damaged = newest_whole(paths, world)
-    saved.lock.release()  # Only this launch prunes here.
-    return saved, damaged
-
-
-def with_schedule_resolved(recipe: Recipe, saved: Checkpoint | None) -> Recipe:
-    before = saved.state.recipe["schedule"] if saved else {}
-    options = recipe.schedule.options.for_run(recipe.settings.train.steps, before)
-    return replace(recipe, schedule=replace(recipe.schedule, options=options))
+    return newest_whole(paths, world)
 
 
 @contextmanager
@@ -79,19 +71,27 @@ class Start:
         if saved is None:
             return cls(plan, folder, None, range(1, last + 1), {}, None)
         state = saved.state
+        steps = range(state.step + 1, max(last, state.step) + 1)
+        if state.is_branch_point:
+            resume.check_can_branch(plan, state)
+            return cls(plan, folder, state, steps, {"step": state.step}, None)
         resume.check_same_run(plan, state)
         if state.step >= train.steps:
             resume.check_nothing_is_asked_of_finished(plan, state)
         line = on_first_rank(lambda: folder.line_of(state.step))
         whole = line is not None and ("val_loss" in line or not evaluates(plan, state.step))
         unrecorded = None if whole or not state.metrics else dict(state.metrics)
-        steps = range(state.step + 1, max(last, state.step) + 1)
         return cls(plan, folder, state, steps, line or {"step": state.step}, unrecorded)
 
     @property
     def first_line(self) -> int:
         """The first step whose metrics this launch writes."""
         return self.steps.start - (self.unrecorded is not None)
+
+    @property
+    def is_new(self) -> bool:
+        """Whether the run has yet to save a checkpoint of its own."""
+        return self.state is None or self.state.is_branch_point
 
     @property
     def is_idle(self) -> bool:
@@ -104,13 +104,16 @@ class Start:
         return f"The run is at step {done}, and train.stop_at is {train.stop_at}. Raise or remove it to go on."
 
     def notes(self) -> Iterator[str]:
-        """What a user should know of a resume."""
+        """What a user should know of a resume, or of a new branch."""
         if (state := self.state) is None:
             return
         recipe, name = self.plan.recipe, checkpoint_name(state.step)
-        yield f"Resuming from {name}."
+        yield f"Branching at step {state.step}." if self.is_new else f"Resuming from {name}."
         yield from (f"Changed {key}: {change}" for key, change in resume.changes(self.plan, state).items())
-        if self.steps and state.finished:
+        if self.is_new:
+            mixture = self.plan.data.partitioner(self.plan.layout.data, state.partitioner)
+            yield from self.plan.data.reading.notes(mixture, recipe.settings.train.steps)
+        elif self.steps and state.finished:
             yield f"This extends a finished run. Its final checkpoint, {name}, is never pruned."
         steps, before = recipe.settings.train.steps, (state.metrics or self.line).get("lr")
         if self.steps and steps != state.recipe["train"]["steps"] and before is not None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -92,6 +94,15 @@ def read_override(override: str) -> Node:
     for key in reversed(keys):
         node = Node({key: node}, origin)
     return node
+
+
+def as_node(value: Any, origin: Origin) -> Node:
+    """JSON values as a layer."""
+    if isinstance(value, Mapping):
+        return Node({key: as_node(item, origin) for key, item in value.items()}, origin)
+    if isinstance(value, list):
+        return Node([as_node(item, origin) for item in value], origin)
+    return Node(value, origin, literal=True) if isinstance(value, str) else Node(json.dumps(value), origin)
 
 
 def to_yaml(recipe: dict[str, Any]) -> str:

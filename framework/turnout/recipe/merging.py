@@ -13,13 +13,15 @@ from turnout.recipe.settings import SECTIONS
 from turnout.registry.hooks import CONTRACTS
 
 BASE = "base"
-_ALTERNATIVES = {
-    ("data", "val"): "val_fraction",
-    ("data", "val_fraction"): "val",
-    ("data", "train", "path"): "source",
-    ("data", "val", "path"): "source",
+_LENGTHS = ("steps", "tokens")
+_ALTERNATIVES: dict[tuple[str, ...], tuple[str, ...]] = {
+    ("data", "val"): ("val_fraction",),
+    ("data", "val_fraction"): ("val",),
+    ("data", "train", "path"): ("source",),
+    ("data", "val", "path"): ("source",),
+    **dict.fromkeys((("train", key) for key in _LENGTHS), _LENGTHS),
 }
-"""Keys that say one thing in two ways: a layer that sets one drops the other if that was inherited."""
+"""Keys that say one thing in several ways: a layer that sets one drops the others if they were inherited."""
 
 
 def built_in_recipes() -> dict[str, Path]:
@@ -39,9 +41,10 @@ def find_recipe(reference: str | Path, folder: Path = Path()) -> Path:
     )
 
 
-def merged(path: Path, overrides: Sequence[str], between: Sequence[Node] = ()) -> Node:
-    """The one mapping that a recipe file, any layers `between`, and the overrides add up to."""
-    layers = [*_ancestry(path), *between]
+def merged(path: Path, overrides: Sequence[str], between: Sequence[Node] = (), beneath: Sequence[Node] = ()) -> Node:
+    """The one mapping that the base, any layers `beneath` a recipe file, it, any `between`, and the overrides make."""
+    base, *files = _ancestry(path)
+    layers = [base, *beneath, *files, *between]
     if overrides:
         # They form one layer, so that an option given beside a new component's name is never dropped.
         given = reduce(lambda a, b: _merge(a, b, (), inherit=False), map(read_override, overrides))
@@ -107,7 +110,8 @@ def _merge(below: Node, above: Node, path: tuple[str, ...], *, inherit: bool) ->
         return above
     entries = _entries(below)
     for key in above.content if inherit else ():
-        entries.pop(_ALTERNATIVES.get((*path, key), ""), None)
+        for other in _ALTERNATIVES.get((*path, key), ()):
+            entries.pop(other, None)
     for key, node in above.content.items():
         entries[key] = _merge(entries[key], node, (*path, key), inherit=inherit) if key in entries else node
     return replace(above, content=entries)

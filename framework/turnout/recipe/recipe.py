@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -87,6 +87,17 @@ class Recipe:
             "logger": [logger.to_dict() for logger in self.loggers],
         }
 
+    def written(self) -> dict[str, Any]:
+        """`to_dict`, with only the keys that some layer sets."""
+
+        def chosen(value: Any, node: Node) -> Any:
+            entries = as_component(node)
+            if not isinstance(value, dict):
+                return value
+            return {key: chosen(value[key], entry) for key, entry in entries.items() if key in value}
+
+        return dict(chosen(self.to_dict(), self.tree))
+
     def also_training(self, patterns: Sequence[str]) -> Recipe:
         """With these in place of an `adapter.also_train` that is `auto`."""
         if self.adapter is None or self.adapter.options.also_train != "auto":
@@ -111,15 +122,26 @@ class Recipe:
         return node
 
 
-def load_recipe(reference: str | Path, overrides: Sequence[str] = (), between: Sequence[Node] = ()) -> Recipe:
+def load_recipe(
+    reference: str | Path,
+    overrides: Sequence[str] = (),
+    between: Sequence[Node] = (),
+    inherited: Callable[[Path, Path], Node | None] | None = None,
+) -> Recipe:
     """Read a recipe file or a built-in recipe, apply `dotted.key=value` overrides, and validate it all.
 
     The layers `between`, such as what a checkpoint recorded, lie above the file and below the overrides.
+    `inherited` gives the layer below the files of a branch, from its `branch_from` and its `run_dir`.
     """
     path = find_recipe(reference)
-    tree = replace(merged(path, overrides, between), origin=Origin(str(reference), Path.cwd()))
-    assert isinstance(tree.content, dict)
-    entries = {"run_dir": Node(f"runs/{path.stem}", tree.origin), **tree.content}
+    origin = Origin(str(reference), Path.cwd())
+    tree = replace(merged(path, overrides, between), origin=origin)
+    entries = {"run_dir": Node(f"runs/{path.stem}", origin), **as_component(tree)}
+    if inherited and "branch_from" in entries:
+        places = validate(Settings, Node({key: entries[key] for key in ("branch_from", "run_dir")}, origin))
+        if places.branch_from and (layer := inherited(places.branch_from, places.run_dir)):
+            tree = replace(merged(path, overrides, between, [layer]), origin=origin)
+            entries = {"run_dir": entries["run_dir"], **as_component(tree)}
     plugins, registry = _load_plugins(entries.pop("plugins"))
     choices = {kind: choose(kind, entries.pop(kind), registry) for kind in SINGLE_KINDS}
     section = entries.pop("adapter")

@@ -82,6 +82,8 @@ class TrainSettings(Options):
 
     steps: Steps = 2000
     """Optimizer steps. Raise it to extend a finished run."""
+    tokens: Tokens | None = None
+    """The length of the run in tokens, such as 2.5e9, in place of `steps`. It is rounded up to a whole step."""
     global_batch: Length = 12
     """Samples per step, whatever the hardware."""
     micro_batch: Length | Auto = "auto"
@@ -148,6 +150,8 @@ class Settings(Options):
     """Decides the initial weights, the order of samples and the dropout masks."""
     run_dir: RecipePath
     """Where the run is kept. By default `runs/<recipe name>` in the working folder."""
+    branch_from: RecipePath | None = None
+    """A run, or one of its checkpoints, to go on from as a new run: with its optimizer, step and place in the data."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` is a GPU where there is one."""
     model: ModelSettings = Field(default_factory=ModelSettings)

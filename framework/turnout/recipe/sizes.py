@@ -8,21 +8,34 @@ from turnout.contracts.shape import ModelShape
 from turnout.recipe.recipe import Recipe
 
 _ALWAYS_FROM_THE_RECIPE = ("seq_len", "dropout", "init_std")
+FREE_IN_A_BRANCH = (
+    "seq_len",
+    "max_positions",
+    "dropout",
+    "window",
+    "rope_theta",
+    "rope_scaling",
+    "rope_fraction",
+    "rope_layers",
+)
 
 
 def model_sizes(recipe: Recipe, imported: ModelShape | None) -> dict[str, Any]:
     """The fields of a `ModelShape`. `vocab_size` is None where only the data can tell."""
-    settings = recipe.settings.model
+    settings, parent = recipe.settings.model, recipe.settings.branch_from
     sizes = settings.model_dump(mode="json", exclude={"init_from"})
     if imported is not None:
         given = {key: sizes[key] for key in settings.model_fields_set - {"init_from"} if sizes[key] != "auto"}
         sizes = imported.to_dict() | {"dropout": settings.dropout}
+        free = FREE_IN_A_BRANCH if parent else _ALWAYS_FROM_THE_RECIPE
         for key, value in given.items():
-            if key not in _ALWAYS_FROM_THE_RECIPE and replace(imported, **{key: value}) != imported:
+            if key not in free and replace(imported, **{key: value}) != imported:
                 raise recipe.error(
                     f"model.{key}",
-                    f"the recipe says {value}, but {settings.init_from} has {sizes[key]}. Leave the key out.",
+                    f"the recipe says {value}, but {parent or settings.init_from} has {sizes[key]}. Leave the key out.",
                 )
+        if parent:
+            sizes["max_positions"] = max(imported.max_positions, given.get("seq_len", 0))
         sizes |= given
     automatic = {
         "n_kv_heads": sizes["n_heads"],

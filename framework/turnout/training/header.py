@@ -27,6 +27,7 @@ def describe(plan: Plan, parameters: int) -> dict[str, str]:
         "data": _data(plan) if plan.data.train else "not checked, since the recipe names none (data.train)",
         "batch": f"{train.global_batch} x {shape.seq_len} tokens a step, at most {plan.micro_batch} samples a pass"
         + "".join(f", {name}" for name, used in extras.items() if used),
+        "length": f"{train.steps:,} steps, {plan.tokens_through(train.steps):,} tokens",
         "precision": f"{recipe.precision.name}: "
         + (dtypes["compute"] if len(set(dtypes.values())) == 1 else _pairs(dtypes)),
         "mixin": plan.mixin.name,
@@ -36,6 +37,8 @@ def describe(plan: Plan, parameters: int) -> dict[str, str]:
         + (_pairs({axis: size for axis, size in plan.layout.axes.items() if size > 1}) or "one process"),
         **{kind: _component(resolved[kind]) for kind in ("partitioner", "optimizer", "schedule")},
     }
+    if plan.parent:
+        rows["parent"] = f"{plan.parent.path}, after {plan.before.tokens:,} tokens"
     if recipe.adapter:
         rows["adapter"] = _component(resolved["adapter"])
     if recipe.adapter or train.freeze:
@@ -48,7 +51,8 @@ def describe(plan: Plan, parameters: int) -> dict[str, str]:
 
 def remarks(plan: Plan) -> list[str]:
     """What a user might not expect of a plan."""
-    notes = [*plan.data.notes, *(f"Warning: {failure}" for failure in plan.recipe.registry.failures)]
+    notes = [*plan.data.notes, *plan.data.reading.repeats(plan.recipe.settings.train.steps)]
+    notes += (f"Warning: {failure}" for failure in plan.recipe.registry.failures)
     if unread := plan.unread_keys:
         notes.append(
             f"Warning: the recipe sets {', '.join(unread)}, which the block {plan.recipe.block.name} never reads."

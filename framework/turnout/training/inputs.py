@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from turnout.checkpoints.format import Checkpoint
 from turnout.checkpoints.growth import with_rows
 from turnout.checkpoints.origin import open_pretrained, with_block_for
 from turnout.checkpoints.pretrained import Pretrained
@@ -13,13 +14,16 @@ from turnout.recipe.sizes import model_sizes
 
 
 def open_inputs(
-    recipe: Recipe, origin: Pretrained | None, open_data: Callable[..., Data]
+    recipe: Recipe, origin: Pretrained | None, open_data: Callable[..., Data], saved: Checkpoint | None
 ) -> tuple[Recipe, ModelShape, Data, Pretrained | None]:
     """The recipe gets the block that the model needs. `origin` stands in for `model.init_from`."""
     if origin is None and recipe.settings.model.init_from is not None:
         origin = open_pretrained(recipe.settings.model.init_from, recipe.registry)
+    if saved is not None and saved.state.parent is not None:
+        origin = Pretrained.of(saved, origin.fingerprint if origin else None)
+    reference = str(recipe.settings.branch_from or recipe.settings.model.init_from or "the model")
     if origin is not None:
-        recipe = with_block_for(origin, recipe, recipe.settings.model.init_from or "the model")
+        recipe = with_block_for(origin, recipe, reference)
     gained = _missing_rows(recipe, origin) if origin else 0
     if origin and gained:
         origin = with_rows(origin, origin.shape.vocab_size + gained)
@@ -30,7 +34,7 @@ def open_inputs(
     if guessed and data.tokenizer and data.tokenizer.vocab_size != data.vocab_size:
         raise recipe.error(
             "data.tokenizer",
-            f"{recipe.settings.model.init_from} records no tokenizer, and its {data.vocab_size:,} token ids are not "
+            f"{reference} records no tokenizer, and its {data.vocab_size:,} token ids are not "
             f"those of '{data.tokenizer.name}'. Name the tokenizer that it was trained with.",
         )
     if gained:

@@ -52,6 +52,7 @@ class Ledger:
         self._first = saved.step if saved else 0
         self.position = Position(self._first, job.plan.device.torch)
         self.health = Health(**saved.health) if saved else Health()
+        self._seconds = saved.progress.seconds if saved and saved.progress else 0.0
         self.latest: Metrics = unrecorded or {}
         """The line of the last step that was read."""
         self.stopping = False
@@ -93,6 +94,7 @@ class Ledger:
                     self._pending.popleft()
                     counts = {"tokens": self._job.plan.tokens_through(step), "step_seconds": now - self._clock}
                     self.latest, self._clock = outcome.metrics | counts, now
+                    self._seconds += counts["step_seconds"]
                     self.stopping |= outcome.wishes >= STOP
                     self.save_wanted |= bool(outcome.wishes & SAVE)
                     self.health.add(step, self.latest["loss"])
@@ -197,6 +199,9 @@ class Ledger:
             metrics=line,
             health=asdict(self.health),
             adaptation=job.adaptation,
+            written=plan.recipe.written(),
+            progress=plan.progress(line["step"], self._seconds),
+            parent=plan.parent,
         )
         snapshot = Snapshot.take(state, job.shards_to_save, copy=copy)
         if self.position.step != state.step:

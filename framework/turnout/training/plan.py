@@ -10,6 +10,8 @@ from typing import Any
 import torch
 
 from turnout.base.hardware import Device, World
+from turnout.checkpoints.format import Checkpoint
+from turnout.checkpoints.lineage import Parent, Progress
 from turnout.checkpoints.pretrained import Pretrained
 from turnout.contracts.loss import LossBuilder
 from turnout.contracts.mesh import Layout
@@ -26,6 +28,7 @@ from turnout.model.tuning import Tuning, adapter_parameters
 from turnout.recipe.recipe import RECORD, Choice, Recipe
 from turnout.registry.kernels import resolve
 from turnout.training.inputs import open_inputs
+from turnout.training.length import with_length_decided
 from turnout.training.sizing import Footprint, fitting_samples
 
 
@@ -42,7 +45,8 @@ class Plan:
     layout: Layout
     data: Data
     origin: Pretrained | None
-    """The model that `model.init_from` names."""
+    """The model that `model.init_from` names, or that a branch goes on from."""
+    parent: Parent | None = None
 
     @cached_property
     def block(self) -> BlockBuilder:
@@ -110,13 +114,23 @@ class Plan:
     def step_tokens(self) -> int:
         return self.recipe.settings.train.global_batch * self.shape.seq_len
 
+    @cached_property
+    def before(self) -> Progress:
+        """What a branch's ancestors had done. In any other run it is all 0."""
+        return self.parent.progress if self.parent else Progress()
+
     def tokens_through(self, step: int) -> int:
-        return step * self.step_tokens
+        return self.before.tokens + (step - self.before.step) * self.step_tokens
+
+    def progress(self, step: int, seconds: float) -> Progress:
+        tokens = self.tokens_through(step)
+        flops = self.before.flops + (tokens - self.before.tokens) * self.cost.flops_per_token
+        return Progress(bookmark=self.data.reading.bookmark(step), tokens=tokens, flops=flops, seconds=seconds)
 
     @property
     def epochs(self) -> float:
         train = self.recipe.settings.train
-        return train.steps * train.global_batch / self.data.samples
+        return (train.steps - self.before.step) * train.global_batch / self.data.samples
 
     @property
     def compile(self) -> bool:
@@ -158,7 +172,7 @@ class Plan:
             "dtypes": dtypes,
             "kernels": self.kernels,
             "tokenizer": self.data.tokenizer.name if self.data.tokenizer else None,
-        }
+        } | ({"parent": self.parent.record()} if self.parent else {})
         return resolved
 
     @property
@@ -174,12 +188,19 @@ def make_plan(
     device: Device,
     origin: Pretrained | None = None,
     open_data: Callable[..., Data] = open_data,
+    saved: Checkpoint | None = None,
 ) -> Plan:
-    """Check that a recipe can run on this hardware, and open its data. `origin` stands in for `model.init_from`."""
+    """Check that a recipe can run on this hardware, and open its data.
+
+    `origin` stands in for `model.init_from`, and `saved` is the checkpoint that the run goes on from.
+    """
     precision, mixin = choose_precision(recipe, device)
     for logger in recipe.loggers:
         logger.options.check()
-    recipe, shape, data, origin = open_inputs(recipe, origin, open_data)
+    recipe, shape, data, origin = open_inputs(recipe, origin, open_data, saved)
+    parent = saved.state.parent if saved else None
+    before = parent.progress if parent else Progress()
+    recipe = with_length_decided(recipe, data := replace(data, start=before.bookmark), before, saved and saved.state)
     if recipe.settings.checkpoint.keep_best and data.train and not data.validation:
         raise recipe.error("checkpoint.keep_best", "it goes by the validation loss. Set data.val or data.val_fraction.")
     recipe = recipe.also_training(_with_new_tokens(origin, data, shape))
@@ -190,7 +211,7 @@ def make_plan(
             "applies the cap. Choose a built-in loss, or use `head.logits` and set `applies_cap = True`.",
         )
     layout = recipe.mesh.options.layout(world, shape, recipe.block.options.split(shape))
-    return Plan(recipe, world, device, precision, mixin, shape, layout, data, origin)
+    return Plan(recipe, world, device, precision, mixin, shape, layout, data, origin, parent)
 
 
 def _with_new_tokens(origin: Pretrained | None, data: Data, shape: ModelShape) -> list[str]:

@@ -9,10 +9,18 @@ from turnout.checkpoints.origin import is_same_reference
 from turnout.checkpoints.pretrained import Pretrained
 from turnout.contracts.shape import ModelShape
 from turnout.data.held_out import check_unchanged, with_data_settings
+from turnout.data.overlap import overlap_with
+from turnout.data.record import trained_stretches
 from turnout.recipe.recipe import RECORD, Recipe
+from turnout.recipe.sizes import FREE_IN_A_BRANCH
 from turnout.training.plan import Plan
 
-_NEW_RUN = "To start a new run with these settings, give it its own folder: run_dir=..."
+_NEW_RUN = (
+    "To start a new run with these settings, give it its own folder: run_dir=... With branch_from naming this run, "
+    "the new one goes on from its checkpoint, and may change the data, the batch, the context and the schedule."
+)
+_PINNED_DATA = ("data.tokenizer", "data.shuffle")
+_BY_CONTENT = {"data.train", "data.tokenizer", "model.init_from"}
 _READ_OTHERWISE = (
     "If the files are unchanged, the version that began this run misread them: it took tables, indexes, headers and "
     "side files for data. To go on from its weights, name this run as model.init_from in a new one."
@@ -28,7 +36,7 @@ def identity(plan: Plan) -> dict[str, Any]:
     return {
         "seed": settings.seed,
         **_shape_keys(plan.shape),
-        "model.init_from": plan.origin.fingerprint if plan.origin else None,
+        "model.init_from": plan.origin.fingerprint if plan.origin and settings.model.init_from else None,
         "data.train": plan.data.fingerprint,
         "data.tokenizer": tokenizer.fingerprint if tokenizer else None,
         "data.shuffle": settings.data.shuffle,
@@ -76,10 +84,7 @@ def own_origin(recipe: Recipe, saved: Checkpoint | None) -> Pretrained | None:
 
 
 def check_same_run(plan: Plan, state: State) -> None:
-    # The saved shape has the defaults of any fields that were added since.
-    if different := _differences(state.identity | _shape_keys(state.shape), identity(plan)):
-        for key in {"data.train", "data.tokenizer", "model.init_from"} & different.keys():
-            different[key] = "its content differs" + (", or the part held out" if key == "data.train" else "")
+    if different := _other_identity(plan, state):
         lines = [f"  {key}: {change}" for key, change in different.items()]
         heading = f"{plan.recipe.settings.run_dir} holds a run at step {state.step}, and this would be another run:"
         if "data.train" in different and "val" not in state.data:
@@ -94,6 +99,35 @@ def check_same_run(plan: Plan, state: State) -> None:
         check_unchanged(plan.data, state.data)
 
 
+def check_can_branch(plan: Plan, state: State) -> None:
+    """Given the parent's checkpoint."""
+    free = {"train.global_batch", *(f"model.{key}" for key in FREE_IN_A_BRANCH)}
+    if lines := [
+        f"  {key}: {change}"
+        for key, change in _other_identity(plan, state).items()
+        if key in _PINNED_DATA or not (key in free or key.startswith("data."))
+    ]:
+        remedy = "Leave them out. To take only the weights, name the run as model.init_from instead."
+        raise plan.recipe.error(
+            "branch_from", "\n".join(["a branch keeps these as its parent had them:", *lines, remedy])
+        )
+    if pair := overlap_with(trained_stretches(state.data), plan.data.held_out):
+        raise plan.recipe.error(
+            "data.val" if plan.recipe.settings.data.val else "data.val_fraction",
+            f"the parent trained on tokens of {pair[1].name} that the branch holds out, so their loss would be no "
+            "validation loss. Hold out what the parent did, or other data.",
+        )
+    plan.data.findings.inherit(state.data)
+
+
+def _other_identity(plan: Plan, state: State) -> dict[str, str]:
+    # The saved shape has the defaults of any fields that were added since.
+    different = _differences(state.identity | _shape_keys(state.shape), identity(plan))
+    for key in _BY_CONTENT & different.keys():
+        different[key] = "its content differs" + (", or the part held out" if key == "data.train" else "")
+    return different
+
+
 def changes(plan: Plan, state: State) -> dict[str, str]:
     """Each key that this launch sets otherwise than the one that saved, as `old -> new`."""
     old = flatten(state.recipe)
@@ -102,7 +136,7 @@ def changes(plan: Plan, state: State) -> dict[str, str]:
     return {
         key: change
         for key, change in different.items()
-        if key != "run_dir"
+        if key not in ("run_dir", "branch_from")
         and not key.startswith((RECORD, *PINNED_BY_CONTENT))
         and (key in old or f"{key.partition('.')[0]}.name" in different)
     }
@@ -114,7 +148,8 @@ def check_nothing_is_asked_of_finished(plan: Plan, state: State) -> None:
     different = [
         f"  {key}: {change}"
         for key, change in changes(plan, state).items()
-        if asked.get(key, "auto") != "auto" and not key.startswith(("train.stop_at", "data.train", "plugins"))
+        if asked.get(key, "auto") != "auto"
+        and not key.startswith(("train.stop_at", "train.max_minutes", "data.train", "plugins"))
     ]
     if different:
         heading = f"{plan.recipe.settings.run_dir} is finished, at step {state.step}, and these settings changed:"

@@ -1,12 +1,12 @@
 """`turnout check`: validate a recipe and size its run, for hardware that need not be here."""
 
-__lazy_modules__ = ["turnout.commands.check.inspection", "turnout.recipe.recipe"]
+__lazy_modules__ = ["turnout.commands.check.inspection", "turnout.training.inheritance"]
 
 from pathlib import Path
 
 from turnout.commands.check.inspection import inspect_run
 from turnout.commands.check.preflight import Preflight
-from turnout.recipe.recipe import load_recipe
+from turnout.training.inheritance import load_run_recipe
 
 
 def check(
@@ -21,4 +21,4 @@ def check(
 
     `gpu` names a card, and `memory` is in GiB for each rank. What is not given is as on this machine.
     """
-    return inspect_run(load_recipe(recipe, overrides), nodes, nproc, gpu, memory)
+    return inspect_run(load_run_recipe(recipe, overrides), nodes, nproc, gpu, memory)

@@ -24,8 +24,9 @@ from turnout.launch.folder import RunFolder
 from turnout.model.experts import experts_to_deal
 from turnout.model.initial import distributions
 from turnout.recipe.recipe import Recipe
+from turnout.training.branching import plan_ahead
 from turnout.training.header import describe, remarks
-from turnout.training.plan import Plan, make_plan
+from turnout.training.plan import Plan
 from turnout.training.resume import check_same_run
 
 _TIGHT = 0.9
@@ -35,7 +36,7 @@ _TIGHT = 0.9
 def inspect_run(recipe: Recipe, nodes: int, nproc: int, gpu: str | None, gibibytes: float | None) -> Preflight:
     settings, world = recipe.settings, target_world(nodes, nproc)
     device, notes = target_device(settings.device, world, gpu, gibibytes)
-    plan = make_plan(recipe, world, device, open_data=open_data if settings.data.train else _no_data)
+    plan = plan_ahead(recipe, world, device, open_data=open_data if settings.data.train else _no_data)
     state, resolved = _partitioner(plan, {}).state_dict(), plan.to_dict()
     model, without_memory = model_to_trace(plan)
     distributions(model)
@@ -57,7 +58,7 @@ def inspect_run(recipe: Recipe, nodes: int, nproc: int, gpu: str | None, gibibyt
         parameters=parameters,
         active_parameters=parameters - plan.cost.inactive_parameters,
         tokens_per_step=plan.step_tokens,
-        tokens=plan.step_tokens * settings.train.steps,
+        tokens=plan.tokens_through(plan.recipe.settings.train.steps),
         epochs=plan.epochs if plan.data.train else None,
         micro_batch=plan.micro_batch,
         micro_batches=share.passes,

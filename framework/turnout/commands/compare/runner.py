@@ -17,7 +17,7 @@ from turnout.commands.compare.trials import Trial
 from turnout.launch.folder import RunFolder
 from turnout.launch.launcher import launch
 from turnout.launch.reporter import Summary
-from turnout.recipe.recipe import load_recipe
+from turnout.training.inheritance import load_run_recipe
 
 _SECONDS_BETWEEN_LINES = 30
 
@@ -34,7 +34,7 @@ def run_trial(trial: Trial, recipe: str, overrides: Sequence[str]) -> None:
     arguments = ["train", "--quiet", "--", recipe, *overrides, f"seed={trial.seed}", f"run_dir={trial.folder}"]
     for part in trial.launches:
         if saved_step(trial) < part.stop:
-            if load_recipe(recipe, overrides).to_dict() != trial.recipe:
+            if load_run_recipe(recipe, overrides).to_dict() != trial.recipe:
                 raise UserError(f"{recipe} changed while the comparison ran. Undo that, or run the command again.")
             stop = [] if part is trial.launches[-1] else [f"train.stop_at={part.stop}"]
             launch([*arguments, *stop], trial.variant.nproc, part.nodes)

@@ -17,7 +17,7 @@ from turnout.commands.compare.trials import Trial, Unread, plan_trials
 from turnout.commands.compare.variants import MAX_VARIANTS, Variant, grid
 from turnout.launch.display import LineReporter
 from turnout.launch.reporter import Reporter
-from turnout.recipe.recipe import load_recipe
+from turnout.training.inheritance import load_run_recipe
 
 MAX_SEEDS = 32
 
@@ -35,7 +35,7 @@ def compare_variants(
     if seeds > 1 and "seed" in variants[0].settings:
         raise UserError("--seeds and --vary seed=... both choose the seeds. Leave one out.")
     # A mistyped key, name or value ends the command. A combination that cannot run is one of its findings.
-    recipes = [load_recipe(recipe, [*overrides, *variant.overrides]) for variant in variants]
+    recipes = [load_run_recipe(recipe, [*overrides, *variant.overrides]) for variant in variants]
     if any(override.partition("=")[0].strip() == "run_dir" for override in overrides):
         say(f"Warning: run_dir is not used. Each variant runs in a folder of its own under {out / 'runs'}.")
 

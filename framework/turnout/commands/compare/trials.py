@@ -16,7 +16,8 @@ from turnout.base.locations import shipped
 from turnout.commands.compare.variants import Variant
 from turnout.commands.opening import given_keys
 from turnout.recipe.recipe import SINGLE_KINDS, Recipe
-from turnout.training.plan import Plan, make_plan
+from turnout.training.branching import plan_ahead
+from turnout.training.plan import Plan
 from turnout.training.resume import identity
 
 _CODE_SUFFIXES = (".py", ".h", ".hpp", ".c", ".cpp", ".cu", ".cuh", ".so")
@@ -47,18 +48,19 @@ class Trial:
 
 def plan_trials(variant: Variant, recipe: Recipe, seeds: int, runs: Path) -> list[Trial]:
     """A trial for each seed. Raises `UserError` if any launch of the variant would be refused."""
-    train = recipe.settings.train
-    last, parts = min(train.steps, train.stop_at or train.steps), len(variant.nodes)
-    if last < parts:
-        raise UserError(f"nodes: {parts} launches need a step each, and the run has {last}. Raise train.steps.")
-    launches = tuple(Launch(nodes, last * (index + 1) // parts) for index, nodes in enumerate(variant.nodes))
     state: dict[str, Any] = {}
-    for launch in launches:
-        world = World(launch.nodes, variant.nproc)
+    for nodes in variant.nodes:
+        world = World(nodes, variant.nproc)
         # Simulated nodes share this machine, which needs a device for each of their ranks.
         device = find_device(recipe.settings.device, World(1, world.size))
-        plan = make_plan(recipe, world, replace(device, present=False))
+        plan = plan_ahead(recipe, world, replace(device, present=False))
         state = plan.partitioner(state).state_dict()
+    train, first, parts = plan.recipe.settings.train, plan.before.step, len(variant.nodes)
+    if (steps := min(train.steps, train.stop_at or train.steps) - first) < parts:
+        raise UserError(f"nodes: {parts} launches need a step each, and the run has {steps}. Raise train.steps.")
+    launches = tuple(Launch(nodes, first + steps * (index + 1) // parts) for index, nodes in enumerate(variant.nodes))
+    if plan.parent and seeds > 1:
+        raise UserError("--seeds: a branch keeps its parent's seed. Branch from a parent of each seed instead.")
 
     varied = {key for override in variant.overrides for key in given_keys([override])}
     if unread := [key for key in plan.unread_keys if any(f"{other}.".startswith(f"{key}.") for other in varied)]:
