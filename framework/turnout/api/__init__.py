@@ -11,6 +11,7 @@ __lazy_modules__ = [
     "turnout.contracts.attention",
     "turnout.contracts.batch",
     "turnout.contracts.block",
+    "turnout.contracts.conversation",
     "turnout.contracts.logger",
     "turnout.contracts.loss",
     "turnout.contracts.mesh",
@@ -58,6 +59,7 @@ from turnout.contracts.architecture import Architecture
 from turnout.contracts.attention import Attention, AttentionBackend, unpack
 from turnout.contracts.batch import IGNORE, Batch, Context, Mask
 from turnout.contracts.block import STANDARD_LAYOUT, Output, Recorder, Split, Tally, on_tensor
+from turnout.contracts.conversation import Conversation
 from turnout.contracts.logger import Logger, LoggerBuilder, RunInfo
 from turnout.contracts.loss import Head, Loss, LossBuilder
 from turnout.contracts.mesh import Layout, Objective, ShardedModel
@@ -161,6 +163,7 @@ __all__ = [
     "Compute",
     "Concatenation",
     "Context",
+    "Conversation",
     "CrossEntropy",
     "DataSource",
     "Device",

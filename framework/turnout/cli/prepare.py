@@ -34,6 +34,12 @@ def prepare(
     start_token: Annotated[
         bool, typer.Option(help="Begin each document with the tokenizer's start token, if it adds one.")
     ] = True,
+    chat_template: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="For conversations: a Jinja file or a chat model, if the tokenizer has none."
+        ),
+    ] = None,
     field: Annotated[str | None, _reading("The key or column that holds the text or the token ids.")] = None,
     split: Annotated[str | None, _reading("Only the files of this split, such as train.")] = None,
     format: Annotated[str | None, _reading("text, json, csv, tsv, parquet or arrow, whatever the suffix.")] = None,
@@ -49,6 +55,7 @@ def prepare(
         out,
         tokenizer=tokenizer,
         start_token=start_token,
+        chat_template=chat_template,
         field=field,
         split=split,
         format=format,

@@ -25,7 +25,7 @@ from turnout.training.validation import VAL_LOSS, validation_losses
 
 _APPLICABLE = (
     *(f"data.{key}" for key in ("val", "val_fraction", "train", "mask_documents", "end_of_document")),
-    "data.start_of_document",
+    *("data.start_of_document", "data.loss_on", "data.chat_template", "data.chat_date"),
     *("mesh", "loss", "train.micro_batch", "train.compile"),
 )
 _BATCH_TOKENS = {"cpu": 2**11, "cuda": 2**16}
@@ -43,7 +43,7 @@ class Evaluation:
     """The summed loss over `bytes`, which compares models with different tokenizers."""
     tokens: int
     bytes: int | None
-    """Of those tokens' text in UTF-8. None without a tokenizer."""
+    """Of those tokens' text in UTF-8. None without a tokenizer, and for conversations."""
     seq_len: int
     step: int | None
     """Of the checkpoint. None for a Hugging Face model."""
@@ -111,7 +111,7 @@ def _check_held_out(data: Data, state: State, overrides: Sequence[str]) -> None:
         check_tail(data, state.recipe["data"], state.shape.seq_len, record)
     elif any(f"{key}.".startswith("data.val.") for key in given_keys(overrides)):
         check_unseen(data, record)
-    else:
+    elif "data.loss_on" not in given_keys(overrides):
         check_unchanged(data, record)
 
 

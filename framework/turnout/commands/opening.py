@@ -25,7 +25,7 @@ from turnout.registry.discovery import Registry
 
 _ALWAYS_APPLICABLE = ("device", "precision", "block", "plugins", "model.seq_len", "data.tokenizer")
 _INIT_FROM = "model.init_from"
-_RECORDED_DATA = ("train", "val", "val_fraction", "mask_documents", "end_of_document")
+_RECORDED_DATA = ("train", "val", "val_fraction", "mask_documents", "end_of_document", "loss_on", "chat_date")
 
 
 @dataclass(frozen=True)

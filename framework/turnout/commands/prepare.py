@@ -14,6 +14,7 @@ def prepare(
     *,
     tokenizer: str = "auto",
     start_token: bool = True,
+    chat_template: str | Path | None = None,
     **options: Any,
 ) -> Manifest:
     """Tokenize files, folders and globs into `out`, unless it already holds them. Nothing is overwritten.
@@ -22,4 +23,4 @@ def prepare(
     """
     paths = [inputs] if isinstance(inputs, str | Path) else inputs
     given = {key: value for key, value in options.items() if value is not None}
-    return prepare_folder(paths, out, str(tokenizer), start_token, given)
+    return prepare_folder(paths, out, str(tokenizer), start_token, str(chat_template) if chat_template else None, given)

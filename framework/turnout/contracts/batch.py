@@ -22,18 +22,31 @@ class Batch:
     labels: Tensor
     """(batch, length): the next token, or `IGNORE`."""
     positions: Tensor
-    """(batch, length): each token's index in its whole sample."""
+    """(batch, length): each token's index in its whole sample, or in its own conversation where a sample packs several."""
     starts: Tensor | None = None
-    """(batch, length): the position at which each token's document starts, if attention stops there."""
+    """(batch, length): the index in the sample at which each token's document starts, if attention stops there."""
     keys: Tensor | None = None
     """(batch,): each sample's dropout key. Without keys there is no dropout."""
 
     @classmethod
-    def from_windows(cls, windows: Tensor, starts: Tensor | None = None, keys: Tensor | None = None) -> Batch:
-        """A batch from (batch, length + 1) consecutive tokens. A short row is padded with `IGNORE`."""
+    def from_windows(
+        cls,
+        windows: Tensor,
+        starts: Tensor | None = None,
+        keys: Tensor | None = None,
+        positions: Tensor | None = None,
+        labeled: Tensor | None = None,
+    ) -> Batch:
+        """A batch from (batch, length + 1) consecutive tokens. A short row is padded with `IGNORE`.
+
+        `labeled` is (batch, length), and 0 where the next token has no loss.
+        """
         tokens, labels = windows[:, :-1].clamp(min=0).contiguous(), windows[:, 1:].contiguous()
-        positions = torch.arange(tokens.shape[1], device=tokens.device).repeat(len(tokens), 1)
-        return cls(tokens, labels, positions, starts, keys)
+        if positions is None:
+            positions = torch.arange(tokens.shape[1], device=tokens.device).repeat(len(tokens), 1)
+        return cls(
+            tokens, labels if labeled is None else labels.masked_fill(labeled == 0, IGNORE), positions, starts, keys
+        )
 
     def __len__(self) -> int:
         return len(self.tokens)

@@ -35,6 +35,11 @@ class TokenStream(ABC):
     """The one that made these tokens, if that is known."""
     document_ends: NDArray[np.int64] | None = None
     """The offset after each document, rising, if these are stored beside the tokens."""
+    label_edges: NDArray[np.int64] | None = None
+    """For conversations: the offsets at which the loss turns on and off in turn, rising. It needs `document_ends`.
+
+    The core then packs whole documents into samples. One whose first token has a loss is plain text.
+    """
     text_bytes: int | None = None
     """The length in UTF-8 of the text that all the tokens were made from, if that is known."""
     digest: str = ""
@@ -77,6 +82,11 @@ class Documents(ABC):
     @abstractmethod
     def tokenized(self) -> bool:
         """Whether `read` gives ids, which are then taken exactly as they are."""
+
+    @property
+    def conversational(self) -> bool:
+        """Whether `read` gives whole `Conversation`s, with any text among them as whole documents."""
+        return False
 
     @property
     def size(self) -> int:

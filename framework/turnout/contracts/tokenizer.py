@@ -5,6 +5,7 @@ import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from datetime import date
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -38,6 +39,8 @@ class Tokenizer(ABC):
     """The content of its tokenizer.json, with the tokens and options that the files beside it add."""
     config: dict[str, Any]
     """Its special tokens, chat template and other settings, as tokenizer_config.json has them."""
+    chat_date: date | None = None
+    """What a chat template that writes today's date is told. None is the true one."""
     added_tokens: frozenset[str] = frozenset()
     """The tokens that are found in the text before it is split, such as special tokens."""
     context_free = False
@@ -71,11 +74,29 @@ class Tokenizer(ABC):
 
     def with_start(self, wanted: bool) -> Self:
         """The same tokenizer, with its start token turned on or off."""
-        if (start := self.own_start if wanted else ()) == self.start:
-            return self
+        return self if (start := self.own_start if wanted else ()) == self.start else self.replaced(start=start)
+
+    def replaced(self, **attributes: Any) -> Self:
+        """A copy with other attributes, which must leave the vocabulary as it is."""
         other = copy.copy(self)
-        other.start = start
+        vars(other).update(attributes)
         return other
+
+    @property
+    def chat_templates(self) -> dict[str, str]:
+        """By name. The usual one is `default`."""
+        found = self.config.get("chat_template") or {}
+        if isinstance(found, list):
+            return {entry["name"]: entry["template"] for entry in found}
+        return {"default": found} if isinstance(found, str) else dict(found)
+
+    @property
+    def chat_identity(self) -> object:
+        """What decides the ids of a conversation, beside `identity`."""
+        templates = self.chat_templates
+        source = "".join(templates.values())
+        tokens = {key: value for key, value in sorted(self.config.items()) if key.endswith("_token") and key in source}
+        return templates, tokens, str(self.chat_date or date.today()) if "strftime_now" in source else None
 
     @property
     def identity(self) -> str:

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 
 from turnout.base.errors import UserError
+from turnout.contracts.source import TokenStream
 from turnout.contracts.tokenizer import Tokenizer
+from turnout.data.chat.adoption import with_chat_template
 from turnout.data.sources import Entry, blame
 from turnout.data.tokenizer import load_tokenizer
 from turnout.recipe.recipe import Recipe
@@ -23,9 +25,9 @@ def agreed_tokenizer(recipe: Recipe, entries: Sequence[Entry], of_model: Tokeniz
         with blame(entry.node, entry.key):
             if (recorded := entry.source.recorded_tokenizer()) is not None:
                 prepared.append((f"{entry.key} ({entry.node.origin.label})", recorded))
-    if tokenizer is None and not prepared:
+    if tokenizer is None and not prepared and recipe.settings.data.chat_template is None:
         return None
-    tokenizer = tokenizer or prepared[0][1]
+    tokenizer = _for_chat(recipe, tokenizer or (prepared[0][1] if prepared else load_tokenizer("bytes")))
     for source, recorded in prepared:
         _check_prepared(recipe, tokenizer, source, recorded)
     return _with_agreed_start(recipe, tokenizer, prepared)
@@ -47,6 +49,26 @@ def choose_tokenizer(of_model: Tokenizer | None, reference: str) -> Tokenizer | 
             "differ. Leave it out, or name one that only adds tokens to the model's."
         )
     return named if of_model.start == of_model.own_start else named.with_start(False)
+
+
+def check_template(tokenizer: Tokenizer | None, stream: TokenStream) -> None:
+    """Conversations must have been rendered as the model will be prompted."""
+    made_by = stream.tokenizer
+    if stream.label_edges is not None and tokenizer and made_by and made_by.chat_templates != tokenizer.chat_templates:
+        raise UserError(
+            f"{stream.name} was prepared with another chat template than the run has. Set data.chat_template to that "
+            "folder, or prepare the conversations again."
+        )
+
+
+def _for_chat(recipe: Recipe, tokenizer: Tokenizer) -> Tokenizer:
+    settings = recipe.settings.data
+    if settings.chat_template is not None:
+        try:
+            tokenizer = with_chat_template(tokenizer, settings.chat_template)
+        except UserError as error:
+            raise recipe.error("data.chat_template", str(error)) from error
+    return tokenizer if settings.chat_date == "auto" else tokenizer.replaced(chat_date=settings.chat_date)
 
 
 def _keeps_ids(tokenizer: Tokenizer, earlier: Tokenizer, may_lack: frozenset[str] = frozenset()) -> bool:

@@ -1,9 +1,12 @@
 """Open all that a recipe reads, and check it before training starts."""
 
 import hashlib
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -12,11 +15,12 @@ from turnout.base.hardware import World
 from turnout.contracts.partitioner import Partitioner, Sampling
 from turnout.contracts.source import TokenStream
 from turnout.contracts.tokenizer import Tokenizer
-from turnout.data.agreement import agreed_tokenizer
+from turnout.data.agreement import agreed_tokenizer, check_template
 from turnout.data.cache import hash_of
 from turnout.data.masks import check_boundaries, find_markers
 from turnout.data.mixture import Mixture, turns
 from turnout.data.overlap import find_overlap
+from turnout.data.packing import PackedSpan
 from turnout.data.places import Bookmark, Reading
 from turnout.data.record import Findings, WholeHash
 from turnout.data.sources import Entry, blame, find_entries, named_sets
@@ -66,12 +70,28 @@ class Data:
         return sum(span.labels for span in self.validation)
 
     @property
-    def mask_documents(self) -> bool:
-        return self.recipe.settings.data.mask_documents
+    def packed(self) -> bool:
+        """Whether some samples are rows of conversations, in which many tokens have no label."""
+        return any(span.packed for span in (*self.train, *self.validation))
+
+    @property
+    def masked(self) -> bool:
+        """Whether attention stops at the start of a document, in some samples at least."""
+        return self.recipe.settings.data.mask_documents or self.packed
+
+    @cached_property
+    def last_position(self) -> int | None:
+        """How many positions of the run's order are read, if `train.epochs` decides that."""
+        if (epochs := self.recipe.settings.train.epochs) is None:
+            return None
+        earlier = sum(round(read * span.samples) for read, span in zip(self.reading.read, self.train, strict=True))
+        return self.start.samples + math.ceil(Fraction(str(epochs)) * self.samples) - earlier
 
     def record(self) -> dict[str, Any]:
         """What a checkpoint keeps about this data, as JSON values."""
-        return {"train": self.fingerprint, "val": self.validation_fingerprint, **self.findings.record()}
+        return {"train": self.fingerprint, "val": self.validation_fingerprint, **self.findings.record()} | (
+            {"conversations": True} if any(span.packed for span in self.train) else {}
+        )
 
     def partitioner(self, ranks: World, state: dict[str, Any]) -> Mixture:
         """The recipe's partitioner on this data, for these data ranks. `state` is empty in a new run."""
@@ -132,19 +152,22 @@ def _open(recipe: Recipe, seq_len: int, of_model: Tokenizer | None, vocab_size: 
     markers = find_markers(recipe, tokenizer, vocab_size)
     train, validation = [], {}
     for entry, stream in zip(entries, streams, strict=True):
-        whole = Span(stream, 0, stream.length, seq_len, bound, markers)
-        cut = 0 if entry in held_out else stream.length - round(stream.length * (settings.val_fraction or 0))
+        extent = stream, 0, stream.length, seq_len, bound, markers if settings.mask_documents else None
+        whole = Span(*extent) if stream.label_edges is None else PackedSpan(*extent, settings.loss_on == "all")
+        cut = 0 if entry in held_out else whole.tail(settings.val_fraction or 0)
         with blame(entry.node, entry.key):
+            check_template(tokenizer, stream)
             if training and entry in listed:
                 train.append(_long_enough(replace(whole, stop=cut)))
             if settings.val_fraction or entry in held_out:
                 validation[entry] = _scorable(replace(whole, start=cut))
     if settings.mask_documents:
         notes += check_boundaries(recipe, train, list(validation.values()))
+    notes += [note for span in (*train, *validation.values()) for note in span.notes()]
     unseen = _held_out(recipe, train, validation, notes)
     weights = [entry.settings.weight or span.samples for entry, span in zip(listed, train, strict=False)]
     digests = {entry: found.digest for entry, found in zip(entries, surveys, strict=True)}
-    scored = [(digests[entry], span.start) for entry, span in validation.items()]
+    scored = [(digests[entry], span.start, *span.labeling) for entry, span in validation.items()]
     return Data(
         recipe,
         train,
@@ -153,7 +176,7 @@ def _open(recipe: Recipe, seq_len: int, of_model: Tokenizer | None, vocab_size: 
         seq_len,
         vocab_size,
         tokenizer,
-        fingerprint=_fingerprint(train, surveys, weights, masked=settings.mask_documents),
+        fingerprint=_fingerprint(train, surveys, weights),
         notes=notes,
         validation_fingerprint=hash_of(scored)[:16] if scored else None,
         held_out=unseen,
@@ -230,6 +253,14 @@ def _vocabulary_of(recipe: Recipe, surveys: Sequence[Survey]) -> int:
 
 
 def _long_enough(span: Span) -> Span:
+    if span.packed and span.samples < 1:
+        raise (
+            _no_labels(span, "train")
+            if span.stop
+            else UserError(
+                f"{span.stream.name} has no conversation left to train on. Give more, or lower data.val_fraction."
+            )
+        )
     if span.samples < 1:
         raise UserError(
             f"{span.stream.name} has {span.stop:,} tokens to train on, and one sample needs {span.seq_len + 1:,}. "
@@ -238,7 +269,16 @@ def _long_enough(span: Span) -> Span:
     return span
 
 
+def _no_labels(span: Span, purpose: str) -> UserError:
+    return UserError(
+        f"{span.stream.name} has no token to {purpose} on: no conversation has a turn of the assistant in its first "
+        f"{span.seq_len:,} tokens. Check the roles, raise model.seq_len, or set data.loss_on=all."
+    )
+
+
 def _scorable(span: Span) -> Span:
+    if span.packed and span.labels < 1:
+        raise _no_labels(span, "validate")
     if span.labels < 1:
         raise UserError(
             f"{span.stream.name} gives {span.stop - span.start} token(s) to validate on, and a loss needs 2. "
@@ -247,11 +287,12 @@ def _scorable(span: Span) -> Span:
     return span
 
 
-def _fingerprint(train: Sequence[Span], surveys: Sequence[Survey], weights: Sequence[float], *, masked: bool) -> str:
+def _fingerprint(train: Sequence[Span], surveys: Sequence[Survey], weights: Sequence[float]) -> str:
     digest = hashlib.sha256(" ".join(map(str, turns(weights))).encode())
     for span, found in zip(train, surveys, strict=False):
         digest.update(f" {found.digest} {span.stop}".encode())
-        if masked:
+        digest.update("".join(span.labeling).encode())
+        if span.markers is not None:
             start, end = span.markers
             digest.update((f" {end}" if start is None else f" {start} {end}").encode())
             # An index beside token files repeats what their end token says, so it may come and go.

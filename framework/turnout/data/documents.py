@@ -15,6 +15,7 @@ from turnout.contracts.options import Auto, Options
 from turnout.contracts.source import Documents
 from turnout.data import cells
 from turnout.data.cache import content_hash
+from turnout.data.chat.rows import conversation_fields, conversations, holds_conversations
 from turnout.data.compressed import suffixes
 from turnout.data.decoding import decoded, encoding_of, open_stored, read_head, undecodable
 from turnout.data.formats import Format, format_by_name, guess_by_signature, guess_rows, is_binary
@@ -33,7 +34,7 @@ class TextFormat(Options):
     format: Format | Auto = "auto"
     """What the files hold. `auto` goes by their suffixes."""
     field: str | None = None
-    """The key or column to read. By default `text`, or else `input_ids`, `tokens` or `token_ids`."""
+    """The key or column to read. By default those of a conversation, or `text`, `input_ids`, `tokens` or `token_ids`."""
     encoding: str = "utf-8"
     """Of text, JSON and CSV without a byte-order mark, under any name that Python knows, such as `cp1252`."""
     quoted: bool = True
@@ -116,6 +117,8 @@ class RowDocuments(Documents):
 
     @cached_property
     def tokenized(self) -> bool:
+        if self.conversational:
+            return False
         with closing(self.rows(self._field_among, lambda done: None)) as batches:
             for rows in batches:
                 ((field, column),) = rows.columns.items()
@@ -147,6 +150,20 @@ class _Table(RowDocuments):
     def identity(self) -> object:
         form = self._form
         return content_hash(self.path), suffixes(self.path)[1], self._format, form.field, form.encoding, form.quoted
+
+    @cached_property
+    def conversational(self) -> bool:
+        with closing(self._conversation_rows(lambda done: None)) as batches:
+            first = next((rows for rows in batches if rows.numbers), None)
+        return first is not None and holds_conversations(first, self.field)
+
+    def read(self, report: Report) -> Iterator[tuple[Any, bool]]:
+        if not self.conversational:
+            return super().read(report)
+        return ((row, True) for rows in self._conversation_rows(report) for row in conversations(rows, self.field))
+
+    def _conversation_rows(self, report: Report) -> Generator[Rows, None, None]:
+        return self.rows(partial(conversation_fields, named=self.field), report)
 
     def rows(self, choose: Choose, report: Report) -> Generator[Rows, None, None]:
         encoding = _checked_encoding(self.path, self._form, self._format)

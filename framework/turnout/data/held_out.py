@@ -26,7 +26,9 @@ def check_tail(data: Data, recorded: dict[str, Any], seq_len: int, record: dict[
             + (f"Ask for {held:g} or less, or name" if held else "Name")
             + " other data with data.val.",
         )
-    as_trained = with_data_settings(recipe, **{key: recorded.get(key) for key in _CUT_AND_MASKS})
+    as_trained = with_data_settings(
+        recipe, **{key: recorded.get(key) for key in _CUT_AND_MASKS}, loss_on=recorded.get("loss_on", "assistant")
+    )
     trained = open_data(as_trained, seq_len=seq_len, model_tokenizer=data.tokenizer, vocab_size=data.vocab_size)
     if trained.fingerprint != record["train"] or trained.findings.changed(record, "data.train"):
         names = ", ".join(span.stream.name for span in trained.train)

@@ -22,7 +22,7 @@ from turnout.base.transfer import to_device
 from turnout.contracts.batch import IGNORE, Batch
 from turnout.contracts.partitioner import Partitioner
 from turnout.data.corpus import Data
-from turnout.data.span import Span
+from turnout.data.span import Arrays, Span
 from turnout.model.random import sample_keys
 
 _TOKENS_PER_READ = 2**17
@@ -31,9 +31,6 @@ _SAMPLES_ORDERED_AT_ONCE = 2048
 """A call to a partitioner costs about the same for one sample as for this many."""
 _VALIDATION_BLOCK_TOKENS = 2**13
 """Runs whose `seq_len` differs by a power of two then score the same tokens, as long as it is no more than this."""
-
-_Arrays = dict[str, NDArray[np.int64]]
-"""The arguments of `Batch.from_windows`."""
 
 
 @contextmanager
@@ -53,9 +50,9 @@ def training_batches(
         positions = np.stack([partitioner.deal(step, rank) for step in steps[first : first + together]])
         return np.stack([positions, partitioner.order(positions.ravel()).reshape(positions.shape)], axis=1)
 
-    def read(numbers: range) -> _Arrays:
+    def read(numbers: range) -> Arrays:
         positions, ids = np.hstack([schedule(number - number % together)[number % together] for number in numbers])
-        arrays = read_samples(data, ids)
+        arrays = read_samples(data, ids, positions)
         return {**arrays, "keys": sample_keys(seed, positions)} if dropout else arrays
 
     with (
@@ -81,7 +78,7 @@ def validation_batches(
     batches = -(-per_rank // size)
     rows = -(-per_rank // max(batches, 1))
 
-    def read(numbers: range) -> _Arrays:
+    def read(numbers: range) -> Arrays:
         samples = np.arange(numbers.start * rows, numbers.stop * rows) * ranks.size + ranks.rank
         ids = samples + samples // block * spare // blocks * block
         return _read(data, data.validation, counts, np.where(samples < chosen, ids, -1))
@@ -89,37 +86,35 @@ def validation_batches(
     return _read_ahead(read, batches, rows, data.seq_len, device)
 
 
-def read_samples(data: Data, ids: NDArray[np.int64]) -> _Arrays:
-    """The (len(ids), seq_len + 1) `windows` of these training samples, and their `starts` if documents are masked."""
+def read_samples(data: Data, ids: NDArray[np.int64], positions: NDArray[np.int64]) -> Arrays:
+    """The training samples at these positions of the run's order. Those past `train.epochs` are padding."""
     if not 0 <= ids.min() <= ids.max() < data.samples:
         raise RunError(f"The partitioner gave sample ids from {ids.min()} to {ids.max()}, of {data.samples} samples.")
+    ids = ids if data.last_position is None else np.where(positions < data.last_position, ids, -1)
     return _read(data, data.train, [span.samples for span in data.train], ids)
 
 
-def _read(data: Data, spans: Sequence[Span], counts: Sequence[int], ids: NDArray[np.int64]) -> _Arrays:
+def _read(data: Data, spans: Sequence[Span], counts: Sequence[int], ids: NDArray[np.int64]) -> Arrays:
     """Ids run through the spans, `counts` of them in each. What lies past the end of a span, or of all, is padding."""
-    windows = np.full((len(ids), data.seq_len + 1), IGNORE, np.int64)
-    arrays = {"windows": windows}
-    if data.mask_documents:
-        arrays["starts"] = np.zeros((len(ids), data.seq_len), np.int64)
+    shape = len(ids), data.seq_len
+    arrays = {"windows": np.full((len(ids), data.seq_len + 1), IGNORE, np.int64)}
+    if data.masked:
+        arrays["starts"] = np.zeros(shape, np.int64)
+    if data.packed:
+        arrays |= {"labeled": np.ones(shape, np.int64), "positions": np.tile(np.arange(data.seq_len), (len(ids), 1))}
     for span, count in zip(spans, counts, strict=True):
-        rows = np.flatnonzero((ids >= 0) & (ids < count))
-        whole = ids[rows] < span.samples
-        for some, labels in ((rows[whole], data.seq_len), (rows[~whole], span.labels % data.seq_len)):
-            if len(some):
-                windows[some, : labels + 1] = span.read(ids[some], labels + 1)
-        if data.mask_documents and len(rows):
-            arrays["starts"][rows] = span.document_starts(ids[rows], windows[rows, :-1])
+        if len(rows := np.flatnonzero((ids >= 0) & (ids < count))):
+            span.fill(arrays, rows, ids[rows])
         ids = ids - count
     return arrays
 
 
 def _read_ahead(
-    read: Callable[[range], _Arrays], count: int, rows: int, seq_len: int, device: torch.device
+    read: Callable[[range], Arrays], count: int, rows: int, seq_len: int, device: torch.device
 ) -> Generator[Batch, None, None]:
     """`count` batches of `rows` samples each, from a function that reads a range of them."""
 
-    def deliver(arrays: _Arrays) -> Iterator[Batch]:
+    def deliver(arrays: Arrays) -> Iterator[Batch]:
         whole = Batch.from_windows(**{name: torch.from_numpy(array) for name, array in arrays.items()})
         whole = whole.map(partial(to_device, device=device))
         return (whole.map(itemgetter(slice(row, row + rows))) for row in range(0, len(whole), rows))
@@ -127,7 +122,7 @@ def _read_ahead(
     together = max(1, _TOKENS_PER_READ // max(1, rows * seq_len))
     groups = (range(count)[first : first + together] for first in range(0, count, together))
     reader = ThreadPoolExecutor(1, "turnout-loader")
-    ahead: deque[tuple[range, Future[_Arrays]]] = deque()
+    ahead: deque[tuple[range, Future[Arrays]]] = deque()
     try:
         while True:
             ahead.extend((group, reader.submit(read, group)) for group in islice(groups, _READS_AHEAD - len(ahead)))

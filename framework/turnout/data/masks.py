@@ -40,7 +40,7 @@ def check_boundaries(recipe: Recipe, train: Sequence[Span], validation: Sequence
     whole = [span for span in train if not _has_boundary(span)]
     unmarked = [span for span in whole if span.stream.document_ends is None]
     if unmarked:
-        start, end = unmarked[0].markers
+        start, end = unmarked[0].markers or (None, None)
         sought = [
             f"the {name} token ({marker})" for name, marker in (("start", start), ("end", end)) if marker is not None
         ]
@@ -61,7 +61,8 @@ def check_boundaries(recipe: Recipe, train: Sequence[Span], validation: Sequence
 
 
 def _has_boundary(span: Span) -> bool:
-    if (ends := span.stream.document_ends) is not None and ends[0] < span.stop:
+    assert span.markers is not None
+    if span.packed or ((ends := span.stream.document_ends) is not None and ends[0] < span.stop):
         return True
     stop = min(span.stop, _SEARCHED_TOKENS)
     for first in range(0, stop, _STEP_TOKENS):

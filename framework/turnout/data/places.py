@@ -57,7 +57,7 @@ class Reading:
         return Mixture(
             dealer=shuffle(places[0].number, self.spans[0].samples),
             shift=self.start.samples - self.start.step * self.global_batch,
-            orders=[_order(place, shuffle) for place in places],
+            orders=[_order(place, span, shuffle) for place, span in zip(places, self.spans, strict=True)],
             turns=turns(self.weights),
             leads=[place.legs[-1].read - count for place, count in zip(places, read_by_turns, strict=True)],
             first_ids=[0, *accumulate(span.samples for span in self.spans[:-1])],
@@ -96,7 +96,9 @@ class Reading:
                 yield f"{name} is new to this run, and starts at its beginning."
                 continue
             text = f"{name} goes on after {tokens:,} tokens ({tokens / (span.samples * span.seq_len):,.2f} epochs)."
-            if order.rest and len(unseen := order.stretch(0).unseen[legs[-1].read :][:count]):
+            if span.packed and len(legs) > 1:
+                text += " Its conversations are packed into other rows, so it begins a new epoch."
+            elif order.rest and len(unseen := order.stretch(0).unseen[legs[-1].read :][:count]):
                 total = len(unseen) * span.seq_len
                 text += f" It is cut into other samples, so up to {total - unseen.sum():,.0f} of its next {total:,} "
                 text += f"tokens ({1 - unseen.sum() / total:.1%}) were already seen in this epoch."
@@ -120,7 +122,10 @@ class Reading:
         return places
 
 
-def _order(place: Place, shuffle: Shuffle) -> SourceOrder:
+def _order(place: Place, span: Span, shuffle: Shuffle) -> SourceOrder:
+    if span.packed:  # A row of one packing shares no more with one row of another than with the rest.
+        epochs = shuffle(place.number, span.samples).order
+        return SourceOrder(epochs, span.samples, span.seq_len, first_epoch=len(place.legs) - 1)
     first = place.legs[0]
     order = SourceOrder(shuffle(place.number, first.samples).order, first.samples, first.seq_len)
     for before, leg in pairwise(place.legs):

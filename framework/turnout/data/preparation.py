@@ -14,6 +14,7 @@ from turnout.base.storage import local_path, reading
 from turnout.contracts.source import DataSource, Documents
 from turnout.contracts.tokenizer import Tokenizer
 from turnout.data.cache import content_hash, hash_of, lock
+from turnout.data.chat.adoption import with_chat_template
 from turnout.data.claims import claimant
 from turnout.data.compressed import suffixes
 from turnout.data.files import list_files
@@ -26,7 +27,12 @@ from turnout.registry.discovery import Registry
 
 
 def prepare_folder(
-    paths: Sequence[str | Path], out: str | Path, reference: str, start_token: bool, options: Mapping[str, Any]
+    paths: Sequence[str | Path],
+    out: str | Path,
+    reference: str,
+    start_token: bool,
+    chat_template: str | None,
+    options: Mapping[str, Any],
 ) -> Manifest:
     """`options` are those of the sources, and `source` if one is named. Each applies to the inputs that use it."""
     folder = local_path(out)
@@ -38,13 +44,15 @@ def prepare_folder(
     inputs = _inputs(sources, tokenizer, options)
     if tokenizer is None and not all(documents.tokenized for documents in inputs):
         tokenizer = load_tokenizer("bytes")
+    if chat_template is not None:
+        tokenizer = with_chat_template(tokenizer or load_tokenizer("bytes"), chat_template)
     with lock(folder), reading(folder):
         if (folder / MANIFEST).exists():
             manifest = read_manifest(folder)
             same = (
                 _identity_1(inputs, options, tokenizer)
                 if manifest.version == 1
-                else identity_of((documents.identity() for documents in inputs), tokenizer)
+                else identity_of(inputs, (documents.identity() for documents in inputs), tokenizer)
             )
             if manifest.inputs != same:
                 raise UserError(f"{folder} holds other text or another tokenizer. Delete it, or choose another folder.")
@@ -56,7 +64,7 @@ def prepare_folder(
         hashing = ThreadPoolExecutor(1)
         try:
             hashed = hashing.map(lambda documents: documents.identity(), inputs)
-            return write_prepared(folder, inputs, tokenizer, lambda: identity_of(hashed, tokenizer))
+            return write_prepared(folder, inputs, tokenizer, lambda: identity_of(inputs, hashed, tokenizer))
         finally:
             hashing.shutdown(wait=False, cancel_futures=True)
 
@@ -103,6 +111,8 @@ def _inputs(sources: Sequence[DataSource], tokenizer: Tokenizer | None, options:
             notes = raw.notes
         else:
             stream = source.open(tokenizer)
+            if stream.label_edges is not None:
+                raise UserError(f"{stream.name} holds prepared conversations. Copy it, or prepare their files again.")
             whole = tuple(file.resolve() for file in stream.files) or stream.name
             found = {(whole, number): part for number, part in enumerate(stream_documents(stream, source))}
             notes = stream.notes

@@ -16,9 +16,10 @@ from turnout.data.cache import content_hash
 from turnout.data.streams import TokenFile
 from turnout.data.tokenizer import load_tokenizer
 
-VERSION = 2
+TEXT_VERSION, VERSION = 2, 3
+"""Only conversations need version 3, which a reader of version 2 would take for plain text."""
 MANIFEST, UNFINISHED = "prepared.json", "prepared.unfinished"
-TOKENS, ENDS = "tokens.raw", "document_ends.raw"
+TOKENS, ENDS, EDGES = "tokens.raw", "document_ends.raw", "label_edges.raw"
 
 
 class _Versioned(BaseModel):
@@ -45,6 +46,8 @@ class Manifest(_Versioned):
     sha256: str
     """Of the tokens."""
     ends_sha256: str | None = None
+    edges_sha256: str | None = None
+    """Of the offsets at which the loss turns on and off, if the folder holds conversations."""
     inputs: str
     """A hash of the text, its format and the tokenizer: all that decides the content."""
     parts: list[tuple[str, NonNegativeInt]] = []
@@ -94,7 +97,7 @@ def open_prepared(folder: Path, names: Sequence[str] | None = None) -> TokenStre
     ends = TokenFile(folder / ENDS, "<i8", length=manifest.documents).read(0, manifest.documents)
     if ends[-1] != manifest.tokens:
         raise UserError(f"{folder / ENDS} is damaged. Copy or prepare the folder again.")
-    for name, expected in ((TOKENS, manifest.sha256), (ENDS, manifest.ends_sha256)):
+    for name, expected in ((TOKENS, manifest.sha256), (ENDS, manifest.ends_sha256), (EDGES, manifest.edges_sha256)):
         if expected is not None and content_hash(folder / name).hex() != expected:
             raise UserError(
                 f"{folder / name} is damaged: its hash differs from the one in {MANIFEST}. "
@@ -106,5 +109,7 @@ def open_prepared(folder: Path, names: Sequence[str] | None = None) -> TokenStre
             raise UserError(
                 f"{folder / DEFINITION} is not the tokenizer that made these tokens. Prepare the folder again."
             )
+    if manifest.edges_sha256 is not None:
+        stream.label_edges = np.fromfile(folder / EDGES, "<i8").astype(np.int64, copy=False)
     stream.document_ends, stream.text_bytes = ends.astype(np.int64, copy=False), manifest.text_bytes
     return stream

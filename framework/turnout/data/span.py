@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,9 @@ MAX_SCANNED_TOKENS = 2**27
 """Up to this many tokens of a run's data are read in full before it starts."""
 _SCAN_STEP = 2**20
 _PROBES, _PROBE_TOKENS = 256, 1024
+
+Arrays = dict[str, NDArray[np.int64]]
+"""The arguments of `Batch.from_windows`."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ def survey(stream: TokenStream, bound: int, *, complete: bool) -> Survey:
     digest, largest = hashlib.sha256(f"{stream.length} {'' if complete else stream.digest}".encode()), 0
     for start in starts:
         ids = stream.read(start, min(start + size, stream.length))
-        high = _check(stream, ids[None], np.array([start]), bound)
+        high = check_ids(stream, ids[None], np.array([start]), bound)
         digest.update(_narrowed(ids, high))
         largest = max(largest, high)
     return Survey(digest.hexdigest(), largest, complete)
@@ -52,7 +55,7 @@ def _narrowed(ids: Ids, largest: int) -> memoryview:
     return np.ascontiguousarray(ids, np.min_scalar_type(largest).newbyteorder("<")).data
 
 
-def _check(stream: TokenStream, rows: Ids, starts: NDArray[np.int64], bound: int) -> int:
+def check_ids(stream: TokenStream, rows: Ids, starts: NDArray[np.int64], bound: int) -> int:
     """The largest id in rows that were read from these offsets, if all are in the vocabulary."""
     if (high := int(rows.max())) < bound and (rows.dtype.kind == "u" or rows.min() >= 0):
         return high
@@ -89,7 +92,9 @@ class Span:
     seq_len: int
     bound: int
     """Every id must be below this."""
-    markers: Markers
+    markers: Markers | None
+    """None where attention does not stop at documents."""
+    packed: ClassVar[bool] = False
 
     @property
     def labels(self) -> int:
@@ -105,17 +110,39 @@ class Span:
         """The samples, and a shorter one for any labels after them."""
         return -(-self.labels // self.seq_len)
 
-    def read(self, samples: NDArray[np.int64], length: int) -> Ids:
+    @property
+    def labeling(self) -> tuple[str, ...]:
+        """What decides the labels beside the tokens, for fingerprints."""
+        return ()
+
+    def tail(self, fraction: float) -> int:
+        """Where the last `fraction` of it starts."""
+        return self.stop - round((self.stop - self.start) * fraction)
+
+    def notes(self) -> list[str]:
+        """For the run's header."""
+        return []
+
+    def fill(self, arrays: Arrays, rows: NDArray[np.int64], samples: NDArray[np.int64]) -> None:
+        """Write some samples into these rows, which hold padding."""
+        whole = samples < self.samples
+        for some, labels in ((whole, self.seq_len), (~whole, self.labels % self.seq_len)):
+            if some.any():
+                arrays["windows"][rows[some], : labels + 1] = self._windows(samples[some], labels + 1)
+        if self.markers is not None:
+            arrays["starts"][rows] = self._document_starts(self.markers, samples, arrays["windows"][rows, :-1])
+
+    def _windows(self, samples: NDArray[np.int64], length: int) -> Ids:
         """(len(samples), length): the first tokens of these samples."""
         offsets = self.start + samples * self.seq_len
         rows = self.stream.windows(offsets, length)
-        _check(self.stream, rows, offsets, self.bound)
+        check_ids(self.stream, rows, offsets, self.bound)
         return rows
 
-    def document_starts(self, samples: NDArray[np.int64], tokens: Ids) -> NDArray[np.int64]:
+    def _document_starts(self, markers: Markers, samples: NDArray[np.int64], tokens: Ids) -> NDArray[np.int64]:
         """(len(samples), seq_len): where in its sample each of these tokens' documents starts, or 0 if before it."""
         starts = np.zeros(tokens.shape, np.int64)
-        rows, columns = np.nonzero(self.markers.begins(tokens))
+        rows, columns = np.nonzero(markers.begins(tokens))
         starts[rows, columns + 1] = columns + 1
         if (ends := self.stream.document_ends) is not None:
             offsets = self.start + samples * self.seq_len

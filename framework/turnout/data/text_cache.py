@@ -7,11 +7,11 @@ from pathlib import Path
 
 from turnout.base.errors import UserError
 from turnout.base.locations import cache_folder
-from turnout.contracts.source import RawData, TokenStream
+from turnout.contracts.source import Documents, RawData, TokenStream
 from turnout.contracts.tokenizer import Tokenizer
 from turnout.data.cache import hash_of, lock
 from turnout.data.documents import TextFormat, open_documents
-from turnout.data.prepared import VERSION, open_prepared, read_manifest
+from turnout.data.prepared import TEXT_VERSION, VERSION, open_prepared, read_manifest
 from turnout.data.tokenizer import load_tokenizer
 from turnout.data.writing import write_prepared
 
@@ -24,7 +24,7 @@ def cached_text(name: str, files: Sequence[Path], form: TextFormat, tokenizer: T
 def cached_documents(name: str, raw: RawData, tokenizer: Tokenizer | None) -> TokenStream:
     """The tokens of some documents. Without a tokenizer, text is read as bytes."""
     tokenizer = tokenizer or load_tokenizer("bytes")
-    identity = identity_of((documents.identity() for documents in raw.inputs), tokenizer)
+    identity = identity_of(raw.inputs, (documents.identity() for documents in raw.inputs), tokenizer)
     folder, names = cache_folder("text") / identity, [str(documents.path) for documents in raw.inputs]
     if (stream := _open_if_whole(folder, names)) is None:
         with lock(folder):
@@ -38,9 +38,12 @@ def cached_documents(name: str, raw: RawData, tokenizer: Tokenizer | None) -> To
     return stream
 
 
-def identity_of(inputs: Iterable[object], tokenizer: Tokenizer | None) -> str:
+def identity_of(inputs: Sequence[Documents], identities: Iterable[object], tokenizer: Tokenizer | None) -> str:
     """A hash of all that decides a prepared folder's content, given the identity of each input."""
-    return hash_of(VERSION, list(inputs), tokenizer and tokenizer.identity)
+    common = list(identities), tokenizer and tokenizer.identity
+    if tokenizer and any(documents.conversational for documents in inputs):
+        return hash_of(VERSION, *common, tokenizer.chat_identity)
+    return hash_of(TEXT_VERSION, *common)
 
 
 def _open_if_whole(folder: Path, names: Sequence[str]) -> TokenStream | None:

@@ -15,8 +15,8 @@ _COUNTED_AT_ONCE = 2**22
 
 
 def validation_bytes(data: Data) -> int | None:
-    """The length in UTF-8 of the text whose tokens have a loss, if a tokenizer says what they stand for."""
-    if data.tokenizer is None:
+    """The length in UTF-8 of the text whose tokens have a loss, if they are plain text and have a tokenizer."""
+    if data.tokenizer is None or data.packed:
         return None
     counter = ByteCounter(data.tokenizer, data.vocab_size)
     return sum(map(counter.predicted, data.validation))

@@ -6,8 +6,9 @@ import shutil
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,9 +21,10 @@ from turnout.base.storage import publish, signature, sync
 from turnout.contracts.source import Documents, Ids
 from turnout.contracts.tokenizer import DEFINITION, Tokenizer
 from turnout.data.cache import content_hash
+from turnout.data.chat.encoding import ConversationEncoder
 from turnout.data.documents import Fragment
 from turnout.data.encoding import Run, encode_documents
-from turnout.data.prepared import ENDS, MANIFEST, TOKENS, UNFINISHED, VERSION, Manifest
+from turnout.data.prepared import EDGES, ENDS, MANIFEST, TEXT_VERSION, TOKENS, UNFINISHED, VERSION, Manifest
 
 _Offsets = NDArray[np.int64]
 
@@ -40,9 +42,14 @@ def write_prepared(
     Text needs a tokenizer. `identity` gives the hash of the inputs, and is called once they have been read.
     """
     before = [signature(documents.path) for documents in inputs]
+    conversational = any(documents.conversational for documents in inputs)
     with _unfinished(folder):
-        with _Output(folder / TOKENS) as tokens, _Output(folder / ENDS) as ends:
-            writer = _Writer(tokens, ends, tokenizer)
+        with (
+            _Output(folder / TOKENS) as tokens,
+            _Output(folder / ENDS) as ends,
+            _Output(folder / EDGES) if conversational else nullcontext() as edges,
+        ):
+            writer = _Writer(tokens, ends, edges, tokenizer)
             writer.write_all(inputs)
         if not writer.tokens:
             others = f", and so are the {len(inputs) - 1} other files" if len(inputs) > 1 else ""
@@ -51,7 +58,7 @@ def write_prepared(
             tokenizer.save(folder)
         names = (os.fsencode(documents.path.name).decode(errors="replace") for documents in inputs)
         manifest = Manifest(
-            version=VERSION,
+            version=VERSION if conversational else TEXT_VERSION,
             tokenizer=tokenizer.label if tokenizer else None,
             tokenizer_sha256=content_hash(folder / DEFINITION).hex() if tokenizer else None,
             dtype=writer.dtype.name,
@@ -63,6 +70,7 @@ def write_prepared(
             text_bytes=None if any(documents.tokenized for documents in inputs) else writer.text_bytes,
             sha256=content_hash(folder / TOKENS, tokens.hash.digest()).hex(),
             ends_sha256=content_hash(folder / ENDS, ends.hash.digest()).hex(),
+            edges_sha256=content_hash(folder / EDGES, edges.hash.digest()).hex() if edges else None,
             inputs=identity(),
             parts=list(zip(names, writer.file_ends, strict=True)),
         )
@@ -122,8 +130,8 @@ class _Output:
 class _Writer:
     """Frames each document of text with the tokenizer's start and end, and leaves out those that are empty."""
 
-    def __init__(self, token_file: _Output, end_file: _Output, tokenizer: Tokenizer | None) -> None:
-        self._token_file, self._end_file, self._tokenizer = token_file, end_file, tokenizer
+    def __init__(self, tokens: _Output, ends: _Output, edges: _Output | None, tokenizer: Tokenizer | None) -> None:
+        self._token_file, self._end_file, self._edge_file, self._tokenizer = tokens, ends, edges, tokenizer
         self._bound = tokenizer.vocab_size if tokenizer else 2**32
         self.dtype = np.min_scalar_type(self._bound - 1).newbyteorder("<")
         self.tokens = self.documents = self.text_bytes = self._last_end = 0
@@ -135,8 +143,21 @@ class _Writer:
 
     def write_all(self, inputs: Sequence[Documents]) -> None:
         with progress("Tokenizing", sum(documents.size for documents in inputs)) as report:
-            for tokenized, group in groupby(inputs, lambda documents: documents.tokenized):
-                (self._copy if tokenized else self._tokenize)(list(group), report)
+            for (conversational, tokenized), group in groupby(inputs, attrgetter("conversational", "tokenized")):
+                before = self.tokens
+                (self._converse if conversational else self._copy if tokenized else self._tokenize)(list(group), report)
+                if self._edge_file and not conversational:
+                    self._edge_file.write(np.array([before, self.tokens], "<i8"))
+
+    def _converse(self, inputs: Sequence[Documents], report: Callable[[int], None]) -> None:
+        assert self._tokenizer is not None and self._edge_file is not None
+        encoder = ConversationEncoder(self._tokenizer)
+        for documents in inputs:
+            for encoded in encoder.encode(row for row, _ in self._fragments(documents, report)):
+                self._edge_file.write((self.tokens + encoded.label_edges).astype("<i8"))
+                self._write(encoded.ids, encoded.ends, (), ())
+                self.text_bytes += encoded.text_bytes
+            self.file_ends.append(self.tokens)
 
     def _copy(self, inputs: Sequence[Documents], report: Callable[[int], None]) -> None:
         for documents in inputs:

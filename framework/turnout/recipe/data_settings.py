@@ -2,8 +2,9 @@
 
 import glob
 import re
+from datetime import date
 from itertools import takewhile
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_serializer, model_validator
 
@@ -83,6 +84,12 @@ class DataSettings(Options):
     """`bytes`, a Hugging Face name, or a tokenizer.json. `auto` is the model's or the data's, else bytes for text."""
     start_token: bool | Auto = "auto"
     """Begin each document with the tokenizer's start token, if it adds one. `auto` follows a saved run."""
+    chat_template: PathOrName | None = None
+    """A Jinja file, or a model whose template to take, in place of the tokenizer's. Its special tokens are added."""
+    chat_date: date | Auto = "auto"
+    """The date that a chat template writes, if it writes one. `auto` is the day on which the run began."""
+    loss_on: Literal["assistant", "all"] = "assistant"
+    """Which tokens of a conversation have a loss."""
     shuffle: bool = True
     """Draw the samples in a new order each epoch."""
     mask_documents: bool = False

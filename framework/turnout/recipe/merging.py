@@ -13,7 +13,7 @@ from turnout.recipe.settings import SECTIONS
 from turnout.registry.hooks import CONTRACTS
 
 BASE = "base"
-_LENGTHS = ("steps", "tokens")
+_LENGTHS = ("steps", "tokens", "epochs")
 _ALTERNATIVES: dict[tuple[str, ...], tuple[str, ...]] = {
     ("data", "val"): ("val_fraction",),
     ("data", "val_fraction"): ("val",),

@@ -84,6 +84,8 @@ class TrainSettings(Options):
     """Optimizer steps. Raise it to extend a finished run."""
     tokens: Tokens | None = None
     """The length of the run in tokens, such as 2.5e9, in place of `steps`. It is rounded up to a whole step."""
+    epochs: Annotated[float, Field(gt=0, le=10**9)] | None = None
+    """The length of the run in passes over the data, in place of `steps`. The last step may be partly padding."""
     global_batch: Length = 12
     """Samples per step, whatever the hardware."""
     micro_batch: Length | Auto = "auto"

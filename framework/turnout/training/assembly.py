@@ -70,6 +70,7 @@ def lay_out(plan: Plan) -> tuple[GPT, ShardedModel, dict[str, Normal], dict[str,
     gpt = model_on_meta(
         plan.shape, plan.precision, plan.block, attention, plan.loss, plan.device.torch, settings.seed, plan.tuning
     )
+    gpt.skips_unlabeled = plan.data.packed
     initial, parameters = distributions(gpt), {name: meta.numel() for name, meta in gpt.named_parameters()}
 
     mesh.split(gpt, plan.block.split(plan.shape))

@@ -88,7 +88,7 @@ def with_graph(model: ShardedModel, terms: Terms, plan: Plan) -> ShardedModel:
     obstacles = {
         "the run is not on a GPU": plan.device.type != "cuda",
         "the run has several ranks": plan.world.size > 1,
-        "the documents in each batch decide which kernels run": plan.data.mask_documents,
+        "the documents in each batch decide which kernels run": plan.data.masked,
     }
     obstacle = next((reason for reason, applies in obstacles.items() if applies), None)
     if obstacle and wanted is True:

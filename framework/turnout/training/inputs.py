@@ -1,6 +1,7 @@
 """What a run starts from: its data and any trained model, which together settle the model's shape."""
 
 from collections.abc import Callable
+from datetime import date
 
 from turnout.checkpoints.format import Checkpoint
 from turnout.checkpoints.growth import with_rows
@@ -9,6 +10,7 @@ from turnout.checkpoints.pretrained import Pretrained
 from turnout.contracts.shape import ModelShape
 from turnout.data.agreement import agreed_tokenizer
 from turnout.data.corpus import Data
+from turnout.data.held_out import with_data_settings
 from turnout.recipe.recipe import Recipe
 from turnout.recipe.sizes import model_sizes
 
@@ -39,6 +41,8 @@ def open_inputs(
         )
     if gained:
         data.notes.append(f"The model gains {gained:,} row(s) for new token ids, each the mean of its other rows.")
+    if data.packed and recipe.settings.data.chat_date == "auto":  # A resume on a later day must get the same tokens.
+        recipe = with_data_settings(recipe, chat_date=date.today())
     sizes["vocab_size"] = data.vocab_size
     return recipe, ModelShape(**sizes), data, origin
 

@@ -17,6 +17,8 @@ def with_length_decided(recipe: Recipe, data: Data, before: Progress, saved: Sta
     """
     settings, train = recipe.settings, recipe.settings.train
     key, steps = _budget(recipe, data, before)
+    if train.tokens is not None and train.epochs is not None:
+        raise recipe.error("train.epochs", "train.tokens also sets the length of the run. Give only one of them.")
     if "steps" in train.model_fields_set and steps != train.steps:
         raise recipe.error(key, f"that is {steps:,} steps, and train.steps is {train.steps:,}. Give only one of them.")
     if steps <= before.step:
@@ -34,6 +36,15 @@ def _budget(recipe: Recipe, data: Data, before: Progress) -> tuple[str, int]:
     train = recipe.settings.train
     if train.tokens is not None:
         return "train.tokens", before.step - (before.tokens - train.tokens) // (train.global_batch * data.seq_len)
+    if train.epochs is not None:
+        if not data.train:
+            raise recipe.error("train.epochs", "nothing tells how long an epoch is. Set data.train.")
+        if len(data.train) > 1 and recipe.settings.data.train[0].weight is not None:
+            raise recipe.error(
+                "train.epochs",
+                "weights repeat some sources more often than others. Leave them out, or set train.steps or train.tokens.",
+            )
+        return "train.epochs", before.step - (data.start.samples - (data.last_position or 0)) // train.global_batch
     return "train.steps", train.steps
 
 

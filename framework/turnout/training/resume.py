@@ -1,6 +1,7 @@
 """What a launch may change about a saved run, and what would make it another run."""
 
 from collections.abc import Mapping
+from datetime import date
 from typing import Any
 
 from turnout.base.errors import UserError
@@ -25,6 +26,7 @@ _READ_OTHERWISE = (
     "If the files are unchanged, the version that began this run misread them: it took tables, indexes, headers and "
     "side files for data. To go on from its weights, name this run as model.init_from in a new one."
 )
+_OR_ITS_USE = ", or the part held out, or the tokens that have a loss"
 _ABSENT = "(none)"
 PINNED_BY_CONTENT = ("data.start_token", "data.start_of_document")
 """Where these matter they are part of the data's fingerprint."""
@@ -63,6 +65,11 @@ def continuing(recipe: Recipe, saved: Checkpoint | None) -> Recipe:
         return recipe
     if recipe.settings.data.start_token == "auto" and saved.tokenizer is not None:
         recipe = with_data_settings(recipe, start_token=bool(saved.tokenizer.start))
+    if (
+        recipe.settings.data.chat_date == "auto"
+        and (day := saved.state.recipe["data"].get("chat_date", "auto")) != "auto"
+    ):
+        recipe = with_data_settings(recipe, chat_date=date.fromisoformat(day))
     if saved.state.adaptation is not None:
         recipe = recipe.also_training(saved.state.adaptation.adapter["also_train"])
     return with_saved_masks(recipe, saved.state)
@@ -124,7 +131,7 @@ def _other_identity(plan: Plan, state: State) -> dict[str, str]:
     # The saved shape has the defaults of any fields that were added since.
     different = _differences(state.identity | _shape_keys(state.shape), identity(plan))
     for key in _BY_CONTENT & different.keys():
-        different[key] = "its content differs" + (", or the part held out" if key == "data.train" else "")
+        different[key] = "its content differs" + (_OR_ITS_USE if key == "data.train" else "")
     return different
 
 

@@ -146,7 +146,7 @@ def _even_exchange(rows: Tensor, ends: Tensor, compute: Compute) -> Tensor:
 def _forward_backward(plan: Plan, model: GPT, blocks: Sequence[nn.Module], share: Share, meter: _Meter) -> list[Phase]:
     """The phases of each piece's forward pass, and then those of the backward pass as they come."""
     windows = torch.zeros(share.samples, share.length + 1, dtype=torch.int64)
-    starts = windows[:, 1:].clone() if plan.recipe.settings.data.mask_documents else None
+    starts = windows[:, 1:].clone() if plan.data.masked else None
     batch = Batch.from_windows(windows, starts, windows[:, 0].clone() if plan.needs_dropout_keys else None)
     context = replace(model.context(batch), stream_positions=batch.positions[:, : share.rows].contiguous())
     # Untied here: autograd adds a tied table's two gradients in place, but not those of fake tensors.

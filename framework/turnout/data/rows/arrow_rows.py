@@ -32,7 +32,7 @@ def arrow_rows(path: Path, file: IO[bytes], choose: Choose, *, parquet: bool) ->
 
 def _parquet_batches(path: Path, file: IO[bytes], choose: Choose) -> Iterator[Any]:
     table = import_module("pyarrow.parquet").ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-    fields = chosen_fields(str(path), table.schema_arrow.names, choose)
+    fields = _present(path, table.schema_arrow.names, choose)
     yield from table.iter_batches(batch_size=_BATCH_ROWS, columns=fields, use_threads=False)
 
 
@@ -43,10 +43,14 @@ def _ipc_batches(path: Path, file: IO[bytes], choose: Choose) -> Iterator[Any]:
     indexed = file.read(6) == b"ARROW1"
     file.seek(0)
     reader = ipc.open_file(file, options=options) if indexed else ipc.open_stream(file, options=options)
-    fields = chosen_fields(str(path), reader.schema.names, choose)
+    fields = _present(path, reader.schema.names, choose)
     for stored in map(reader.get_batch, range(reader.num_record_batches)) if indexed else reader:
         batch = stored.select(fields)
         yield from (batch.slice(first, _BATCH_ROWS) for first in range(0, len(batch), _BATCH_ROWS))
+
+
+def _present(path: Path, names: Sequence[str], choose: Choose) -> list[str]:
+    return [field for field in chosen_fields(str(path), names, choose) if field in names]
 
 
 def _cells(column: Any, pyarrow: Any) -> Sequence[Any]:

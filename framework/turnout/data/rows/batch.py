@@ -14,6 +14,10 @@ Choose = Callable[[Sequence[str]], Sequence[str]]
 """From the names of a file's fields to those that are wanted. No other field is decoded where the format allows."""
 
 
+class OptionalField(str):
+    """The name of a field that a file or a row may lack. A file that lacks it may have no such column."""
+
+
 @dataclass(frozen=True)
 class Rows:
     """Some rows of a file, by column."""
@@ -33,7 +37,7 @@ class Rows:
 def chosen_fields(place: str, names: Sequence[str], choose: Choose) -> Sequence[str]:
     fields = choose(names)
     for field in fields:
-        if field not in names:
+        if field not in names and not isinstance(field, OptionalField):
             raise no_field(place, field, names)
         if names.count(field) > 1:
             raise UserError(f"{place}: two columns are named '{field}'. Rename one.")

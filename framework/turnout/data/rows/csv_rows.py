@@ -58,7 +58,7 @@ def csv_rows(path: Path, file: IO[str], choose: Choose, *, tabs: bool, quoted: b
     if not dialect.any_row.fullmatch(header):
         raise dialect.malformed(f"{path}:{line}", "the header must be one line of names")
     names = [name.strip() for name in dialect.cells(header)]
-    places = {field: names.index(field) for field in chosen_fields(f"{path}:{line}", names, choose)}
+    places = {field: names.index(field) for field in chosen_fields(f"{path}:{line}", names, choose) if field in names}
     row, groups = dialect.row(len(names), list(places.values())), {key: f"c{place}" for key, place in places.items()}
 
     rest, line, ended = "", line + 1, False

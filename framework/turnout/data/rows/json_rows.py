@@ -10,7 +10,7 @@ from pydantic_core import from_json
 
 from turnout.base.errors import UserError
 from turnout.data.rows import batch
-from turnout.data.rows.batch import Choose, Rows, chosen_fields, no_field, too_long
+from turnout.data.rows.batch import Choose, OptionalField, Rows, chosen_fields, no_field, too_long
 
 _Records = tuple[Sequence[int], list[Any]]
 """The line on which each of some JSON values starts, and the values."""
@@ -33,14 +33,20 @@ def json_rows(path: Path, file: IO[str], choose: Choose) -> Iterator[Rows]:
             place = f"{path}:{numbers[0]}"
             fields = chosen_fields(place, list(_as_object(place, records[0])), choose)
         try:
-            columns: dict[str, Sequence[Any]] = {field: [record[field] for record in records] for field in fields}
-        except (KeyError, TypeError):
+            columns = {field: _column(records, field) for field in fields}
+        except (KeyError, TypeError, AttributeError):
             for number, record in zip(numbers, records, strict=True):
                 for field in fields:
-                    if field not in _as_object(f"{path}:{number}", record):
+                    if field not in _as_object(f"{path}:{number}", record) and not isinstance(field, OptionalField):
                         raise no_field(f"{path}:{number}", field, list(record)) from None
             raise
         yield Rows(path, numbers, columns)
+
+
+def _column(records: Sequence[Any], field: str) -> Sequence[Any]:
+    if isinstance(field, OptionalField):
+        return [record.get(field) for record in records]
+    return [record[field] for record in records]
 
 
 def _as_object(place: str, record: Any) -> dict[str, Any]:

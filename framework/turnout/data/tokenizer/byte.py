@@ -48,7 +48,7 @@ class ByteTokenizer(Tokenizer):
         Transformers looks for an end token in the raw text, so it is spelled as itself, and not as U+0100.
         """
         vocabulary = {token if byte else _NUL: byte for token, byte in self.vocabulary().items()}
-        return _definition(vocabulary, [added_token(_NUL) | {"id": 0}]), {"eos_token": _NUL}
+        return _definition(vocabulary, [added_token(_NUL) | {"id": 0}]), self.config | {"eos_token": _NUL}
 
 
 def _definition(vocabulary: dict[str, int], added: list[dict[str, Any]]) -> str:

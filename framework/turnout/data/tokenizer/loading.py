@@ -74,7 +74,7 @@ def _parse(name: str, definition: str, config_json: str, model_json: str, saved:
     if folded != parts and not saved:
         parts, definition = folded, json.dumps(folded, ensure_ascii=False)
     if definition in ((plain := ByteTokenizer()).definition, plain.exported()[0]):
-        return plain
+        return plain.replaced(config={key: config[key] for key in config.keys() & {"chat_template"}})
     if not config.get("eos_token") and (end := _unnamed_end(parts, model.get("eos_token_id"))):
         config["eos_token"] = end
     return HuggingFaceTokenizer(name, definition, config)
