@@ -18,6 +18,7 @@ from turnout.checkpoints.merging import merged
 from turnout.checkpoints.pretrained import Pretrained, is_run, open_run, tokenizer_for
 from turnout.commands.opening import base_keys, naming_plugins, refuse_others, registry_for, with_named_base
 from turnout.contracts.precision import DTYPES
+from turnout.data.chat.prompts import Prompter
 
 
 def export(
@@ -58,7 +59,9 @@ def export(
             warnings.warn(f"{run} records no tokenizer, so none is written. --tokenizer names one.", stacklevel=2)
         if adapter:
             return export_adapter(model, described, chosen, draft, stored, registry)
-        return export_model(model, described, chosen, draft, stored)
+        tuned = chosen and chosen.chat_templates and saved.state.data.get("conversations")
+        stops = Prompter(chosen).end_tokens if chosen and tuned else ()
+        return export_model(model, described, chosen, draft, stored, stops)
 
 
 def _check_has_adapter(saved: Checkpoint) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from turnout.base.hardware import World
-from turnout.commands.language_model import APPLICABLE, LanguageModel
+from turnout.commands.language_model import APPLICABLE, LanguageModel, Prompt
 from turnout.commands.opening import open_model
 
 
@@ -17,6 +17,9 @@ def load_model(model: str | Path, *overrides: str) -> LanguageModel:
     return LanguageModel(open_model(str(model), overrides, APPLICABLE, World()))
 
 
-def generate(model: str | Path, *overrides: str, prompt: str = "", **options: Any) -> str:
-    """The text that follows a prompt. Options: `max_tokens`, `temperature`, `top_k`, `top_p`, `seed`, `ignore_eos`."""
+def generate(model: str | Path, *overrides: str, prompt: Prompt = "", **options: Any) -> str:
+    """The text that follows a prompt, or the answer to a list of messages.
+
+    The options are `chat`, `chat_variables`, `max_tokens`, `temperature`, `top_k`, `top_p`, `seed` and `ignore_eos`.
+    """
     return load_model(model, *overrides).generate(prompt, **options)

@@ -3,7 +3,7 @@
 import math
 import random
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import islice, takewhile
@@ -19,12 +19,15 @@ from turnout.checkpoints.pretrained import tokenizer_for, was_imported
 from turnout.commands.network import load_network
 from turnout.commands.opening import Opened
 from turnout.contracts.callback import Pair, Report, Score
+from turnout.contracts.conversation import Message
 from turnout.contracts.tokenizer import Tokenizer
+from turnout.data.chat.prompts import Prompter
 from turnout.model.generation import batching, scoring
 from turnout.model.generation.decoding import Decoder, choose_decoder, round_length, takes_cache
 from turnout.model.generation.module import CausalLM
-from turnout.model.generation.sampling import MAX_TOKENS, Sampler
+from turnout.model.generation.sampling import MAX_ANSWER_TOKENS, MAX_TOKENS, Sampler
 
+Prompt = str | Sequence[Message]
 APPLICABLE = ("data.start_token",)
 """The keys that an override may set, beyond the usual."""
 _KEPT_OF_FULL_WINDOW = 0.75
@@ -70,17 +73,47 @@ class LanguageModel:
         self._make_decoder, self._idle = choose_decoder(self._network, cached=self._cached, replayed=False), []
         return CausalLM(self._network)
 
-    def generate(self, prompt: str = "", **options: Any) -> str:
+    def generate(self, prompt: Prompt = "", **options: Any) -> str:
         """The text that follows the prompt. The options are those of `stream`."""
         return "".join(self.stream(prompt, **options))
 
-    def stream(self, prompt: str = "", *, ignore_eos: bool = False, **options: Any) -> Iterator[str]:
-        """That text as it is made, up to an end token. The other options are those of `sample`."""
-        tokenizer, context = self.tokenizer, self._encode(prompt)
-        ids = self.sample(context, **options)
-        if not ignore_eos:
-            ids = takewhile(lambda token: token not in self.end_tokens, ids)
-        return tokenizer.decode_stream(ids, after=context)
+    def stream(
+        self,
+        prompt: Prompt = "",
+        *,
+        chat: bool = False,
+        chat_variables: Mapping[str, Any] | None = None,
+        ignore_eos: bool = False,
+        **options: Any,
+    ) -> Iterator[str]:
+        """That text as it is made, up to an end token. The other options are those of `sample`.
+
+        A list of messages, or with `chat` one message of the user's, goes through the chat template and is answered.
+        `chat_variables` are what else the template is given, such as `tools`.
+        """
+        context, ends, length = self._request(prompt, chat, chat_variables)
+        ids = self.sample(context, **{"max_tokens": length, **options})
+        return self.tokenizer.decode_stream(ids if ignore_eos else takewhile(lambda x: x not in ends, ids), context)
+
+    def generate_all(
+        self,
+        prompts: Sequence[Prompt],
+        *,
+        chat: bool = False,
+        chat_variables: Mapping[str, Any] | None = None,
+        ignore_eos: bool = False,
+        **options: Any,
+    ) -> list[str]:
+        """As `generate` for each prompt. They run in batches, which is several times as fast."""
+        if isinstance(prompts, str):
+            raise UserError("generate_all takes a list of prompts. Use generate for one.")
+        if not (requests := [self._request(prompt, chat, chat_variables) for prompt in prompts]):
+            return []
+        contexts, ends, lengths = zip(*requests, strict=True)
+        stops = frozenset() if ignore_eos else frozenset().union(*ends)
+        made = self.sample_all(contexts, end_tokens=stops, **{"max_tokens": max(lengths), **options})
+        kept = (takewhile(lambda token: token not in stops, ids) for ids in made)
+        return ["".join(self.tokenizer.decode_stream(*pair)) for pair in zip(kept, contexts, strict=True)]
 
     def sample(
         self,
@@ -133,13 +166,14 @@ class LanguageModel:
         *,
         max_tokens: int = MAX_TOKENS,
         seed: int | None = None,
+        end_tokens: Collection[int] | None = None,
         **sampling: Any,
     ) -> list[list[int]]:
         """The ids that follow each prompt, made in batches, through an end token or until `ended` says so."""
         sampler, chance = Sampler(**sampling), random.Random(seed)
 
         def over(ids: list[int]) -> bool:
-            return ids[-1] in self.end_tokens or ended(ids)
+            return ids[-1] in (self.end_tokens if end_tokens is None else end_tokens) or ended(ids)
 
         def pick(logits: Tensor) -> list[int]:
             return sampler.pick_each(logits.index_fill_(1, self._unknown, -torch.inf), chance)
@@ -190,15 +224,28 @@ class LanguageModel:
                 return decoder
         return self._make_decoder(capacity)
 
-    def _encode(self, prompt: str) -> list[int]:
+    @cached_property
+    def _prompter(self) -> Prompter:
+        return Prompter(self.tokenizer)
+
+    def _request(
+        self, prompt: Prompt, chat: bool, variables: Mapping[str, Any] | None
+    ) -> tuple[list[int], frozenset[int], int]:
+        """A prompt's ids, those that end what follows it, and the usual limit of that."""
+        if isinstance(prompt, str) and not chat:
+            return self._encode(prompt, self._start), self.end_tokens, MAX_TOKENS
+        ids = self._encode(self._prompter.prompt(prompt, **variables or {}), [])
+        return ids, self.end_tokens.union(self._prompter.end_tokens), MAX_ANSWER_TOKENS
+
+    def _encode(self, prompt: str, start: list[int]) -> list[int]:
         tokenizer = self.tokenizer
         try:
             prompt.encode()
         except UnicodeEncodeError:
             raise UserError("The prompt is not valid UTF-8. Check the encoding of the terminal or the file.") from None
         ids = tokenizer.encode(prompt)
-        if ids[: len(self._start)] != self._start:  # A chat template writes the start token out.
-            ids = self._start + ids
+        if ids[: len(start)] != start:  # The prompt may have the start token written out.
+            ids = start + ids
         return ids or (tokenizer.encode("\n") if tokenizer.end_of_document is None else [tokenizer.end_of_document])
 
     def _check(self, ids: Sequence[int]) -> None:

@@ -22,9 +22,9 @@ class Batch:
     labels: Tensor
     """(batch, length): the next token, or `IGNORE`."""
     positions: Tensor
-    """(batch, length): each token's index in its whole sample, or in its own conversation where a sample packs several."""
+    """(batch, length): each token's index in its whole sample, or in its conversation where a sample packs several."""
     starts: Tensor | None = None
-    """(batch, length): the index in the sample at which each token's document starts, if attention stops there."""
+    """(batch, length): the index at which each token's document starts, if attention stops there."""
     keys: Tensor | None = None
     """(batch,): each sample's dropout key. Without keys there is no dropout."""
 

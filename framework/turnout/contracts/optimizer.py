@@ -31,6 +31,8 @@ class OptimizerBuilder(Resolvable):
 
     lr: NonNegativeFloat = 3e-4
     """The peak learning rate, which the schedule scales."""
+    adapter_lr: NonNegativeFloat | None = None
+    """It takes the place of `lr` in a run that has an adapter. Setting `lr` drops one that was inherited."""
 
     @abstractmethod
     def build(self, weights: Sequence[Weight], precision: Precision) -> Optimizer:

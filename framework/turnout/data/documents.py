@@ -34,7 +34,7 @@ class TextFormat(Options):
     format: Format | Auto = "auto"
     """What the files hold. `auto` goes by their suffixes."""
     field: str | None = None
-    """The key or column to read. By default those of a conversation, or `text`, `input_ids`, `tokens` or `token_ids`."""
+    """The key or column to read. By default a conversation's, or `text`, `input_ids`, `tokens` or `token_ids`."""
     encoding: str = "utf-8"
     """Of text, JSON and CSV without a byte-order mark, under any name that Python knows, such as `cp1252`."""
     quoted: bool = True

@@ -26,6 +26,9 @@ class Stretch(NamedTuple):
     unseen: NDArray[np.float64]
     """How many of each one's tokens are new in the epoch."""
 
+    def after(self, count: int) -> "Stretch":
+        return Stretch(self.ids[count:], self.unseen[count:])
+
 
 @dataclass(frozen=True)
 class SourceOrder:
@@ -73,7 +76,7 @@ class SourceOrder:
         ends = self._ends_through(read)
         if (number := int(np.searchsorted(ends, read, "right")) - 1) < len(self.rest):
             whole, inside = self.rest[number], read - ends[number]
-            return self.first_epoch, [lambda: Stretch(*(part[inside:] for part in whole())), *self.rest[number + 1 :]]
+            return self.first_epoch, [lambda: whole().after(inside), *self.rest[number + 1 :]]
         position = read - ends[-1] + self.first_epoch * self.samples
         next_epoch = -(-position // self.samples)
         left = range(position, next_epoch * self.samples)

@@ -30,7 +30,7 @@ class BlockBuilder(WithKernels):
     """Promises, as the standard layout does, the same operations for each token, so generation can replay them."""
     reads_embedding: ClassVar[bool] = False
     """Whether the block gets `context.embedding`, which a pipeline then carries from stage to stage."""
-    operations = ("linear", "norm", "add_norm", "activate", "rope")
+    operations: ClassVar[tuple[str, ...]] = ("linear", "norm", "add_norm", "activate", "rope")
     kernel_options = ("kernels", "attention")
     _attention: Kernels | None = PrivateAttr(None)
 

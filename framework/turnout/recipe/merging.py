@@ -19,6 +19,7 @@ _ALTERNATIVES: dict[tuple[str, ...], tuple[str, ...]] = {
     ("data", "val_fraction"): ("val",),
     ("data", "train", "path"): ("source",),
     ("data", "val", "path"): ("source",),
+    ("optimizer", "lr"): ("adapter_lr",),
     **dict.fromkeys((("train", key) for key in _LENGTHS), _LENGTHS),
 }
 """Keys that say one thing in several ways: a layer that sets one drops the others if they were inherited."""

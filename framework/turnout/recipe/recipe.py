@@ -146,6 +146,8 @@ def load_recipe(
     choices = {kind: choose(kind, entries.pop(kind), registry) for kind in SINGLE_KINDS}
     section = entries.pop("adapter")
     adapter = None if section.plain() is None else choose("adapter", section, registry)
+    if adapter and (lr := (optimizer := choices["optimizer"]).options.adapter_lr) is not None:
+        choices["optimizer"] = replace(optimizer, options=optimizer.options.model_copy(update={"lr": lr}))
     loggers = tuple(choose("logger", node, registry) for node in as_list(entries.pop("logger")))
     known = [*SINGLE_KINDS, "adapter", "mixin", "logger", "plugins", "extends"]
     known += [key for kind, choice in choices.items() for key in key_paths(type(choice.options), f"{kind}.")]

@@ -138,7 +138,8 @@ def _evaluate(
 
 
 def _terms(returned: Tensor | Output) -> dict[str, Tensor]:
-    return {**(returned.losses or {}), **(returned.figures or {})} if isinstance(returned, Output) else {}
+    terms = {**(returned.losses or {}), **(returned.figures or {})} if isinstance(returned, Output) else {}
+    return {name: term for name, term in terms.items() if isinstance(term, Tensor)}
 
 
 def _agree(these: list[Tensor], those: list[Tensor]) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from turnout.base.collective import on_first_rank
 from turnout.base.errors import UserError
@@ -75,7 +76,7 @@ def _checkpoints_beside(named: Path) -> str:
 def _reckoned(recipe: Recipe, saved: Checkpoint) -> Progress:
     """For a checkpoint of a version that did not record it. The data is the branch's, or else where it was."""
     state = saved.state
-    layer = bequest(state) | {"model": state.shape.to_dict(), "plugins": list(recipe.plugins)}
+    layer: dict[str, Any] = bequest(state) | {"model": state.shape.to_dict(), "plugins": list(recipe.plugins)}
     for sources in (recipe.to_dict()["data"]["train"], layer["data"]["train"]):
         with suppress(UserError):
             node = as_node(layer | {"data": layer["data"] | {"train": sources}}, Origin(str(saved.path), Path.cwd()))

@@ -42,7 +42,7 @@ def _budget(recipe: Recipe, data: Data, before: Progress) -> tuple[str, int]:
         if len(data.train) > 1 and recipe.settings.data.train[0].weight is not None:
             raise recipe.error(
                 "train.epochs",
-                "weights repeat some sources more often than others. Leave them out, or set train.steps or train.tokens.",
+                "weights repeat some sources more than others. Leave them out, or set train.steps or train.tokens.",
             )
         return "train.epochs", before.step - (data.start.samples - (data.last_position or 0)) // train.global_batch
     return "train.steps", train.steps

@@ -200,7 +200,8 @@ def make_plan(
     recipe, shape, data, origin = open_inputs(recipe, origin, open_data, saved)
     parent = saved.state.parent if saved else None
     before = parent.progress if parent else Progress()
-    recipe = with_length_decided(recipe, data := replace(data, start=before.bookmark), before, saved and saved.state)
+    data = replace(data, start=before.bookmark)
+    recipe = with_length_decided(recipe, data, before, saved.state if saved else None)
     if recipe.settings.checkpoint.keep_best and data.train and not data.validation:
         raise recipe.error("checkpoint.keep_best", "it goes by the validation loss. Set data.val or data.val_fraction.")
     recipe = recipe.also_training(_with_new_tokens(origin, data, shape))

@@ -13,7 +13,7 @@ from turnout_plugins.mesh.weights import Cut
 
 def deal_experts(model: GPT, mesh: DeviceMesh) -> dict[nn.Parameter, Cut]:
     """Hand each `Experts` layer its exchange. Returns how their parameters, on the meta device, are to be cut."""
-    cuts, exchange = {}, AllToAll(mesh.get_group())
+    cuts, exchange = dict[nn.Parameter, Cut](), AllToAll(mesh.get_group())
     for layer in experts_to_deal(model, mesh.size()):
         layer.exchange = exchange
         cuts |= dict.fromkeys(layer.parameters(), Cut.evenly(mesh, 0, layer.count))
@@ -26,7 +26,7 @@ class AllToAll:
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group = group
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, rows: Tensor, ends: Tensor, compute: Compute) -> Tensor:
         leaving = group_sizes(ends).view(self._group.size(), -1)
         arriving = torch.empty_like(leaving)

@@ -1,7 +1,7 @@
 """The settings of an imported model that training has no use for. They are carried along, and go out as they came."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from turnout.base.hub import CONFIG, Repository
@@ -44,15 +44,17 @@ def with_special_ids(config: dict[str, Any], ids: Mapping[str, int | None]) -> d
     return config
 
 
-def generation_config(carried: Carried, ids: Mapping[str, int | None], unused: range) -> dict[str, Any]:
+def generation_config(
+    carried: Carried, ids: Mapping[str, int | None], unused: range, stops: Sequence[int]
+) -> dict[str, Any]:
     """`unused` are the model's rows beyond the tokenizer's ids."""
     if GENERATION in carried:
         config = settings(carried, GENERATION)
     else:
         config = dict(ids) | {key: value for key, value in settings(carried, CONFIG).items() if key in ids}
-    ends = _as_list(config.get(_END))
-    if (end := ids[_END]) is not None and end not in ends:
-        config[_END] = [*ends, end] if ends else end
+    for end in (ids[_END], *stops):
+        if end is not None and end not in (ends := _as_list(config.get(_END))):
+            config[_END] = [*ends, end] if ends else end
     # An earlier export's list ends at the last row, and some of its ids may have become tokens since.
     suppressed = config.get("suppress_tokens")
     if not carried or (

@@ -26,9 +26,14 @@ _SAFETENSORS_DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float
 
 
 def export_model(
-    model: Pretrained, described: Described, tokenizer: Tokenizer | None, folder: Path, dtype: torch.dtype
+    model: Pretrained,
+    described: Described,
+    tokenizer: Tokenizer | None,
+    folder: Path,
+    dtype: torch.dtype,
+    stops: Sequence[int] = (),
 ) -> dict[str, Any]:
-    """Write a model as `described` into an empty folder, and return the config."""
+    """Write a model as `described` into an empty folder, and return the config. Generation also ends at `stops`."""
     links, rows = link_tensors(described, model.shape), model.shape.vocab_size
     model.check_parameters({part.parameter for link in links for part in link.parts if part.parameter})
     _write_weights(folder, model, links, dtype)
@@ -39,7 +44,7 @@ def export_model(
     if SENTENCEPIECE in model.carried:
         (folder / SENTENCEPIECE).write_bytes(model.carried[SENTENCEPIECE])
     unused = range(tokenizer.vocab_size if tokenizer else rows, rows)
-    write_json(folder / GENERATION, generation_config(model.carried, ids, unused))
+    write_json(folder / GENERATION, generation_config(model.carried, ids, unused, stops))
     # Transformers 4 reads the first name for the dtype, and Transformers 5 the second.
     dtypes = dict.fromkeys(("torch_dtype", "dtype"), str(dtype).removeprefix("torch."))
     write_json(folder / CONFIG, config := with_special_ids(described.config, ids) | dtypes)

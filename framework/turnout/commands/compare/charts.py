@@ -94,8 +94,8 @@ def draw_parameters(axes: Axes, comparison: Comparison) -> None:
     for result, figures in comparison.finished:
         loss = figures.val_loss if comparison.validated else figures.loss
         if figures.parameters and loss is not None:
-            style = {"color": colour(comparison, result), "gid": _gid("size", comparison, result)}
-            axes.plot([figures.parameters], [loss], marker="o", markersize=7, **style)
+            color, gid = colour(comparison, result), _gid("size", comparison, result)
+            axes.plot([figures.parameters], [loss], marker="o", markersize=7, color=color, gid=gid)
     _frame(axes, "parameters")
     axes.set_xlim(right=1.1 * max((figures.parameters or 1 for _, figures in comparison.finished), default=1))
 

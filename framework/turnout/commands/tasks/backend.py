@@ -58,7 +58,7 @@ class Backend(TemplateLM):  # type: ignore[misc]
         return self._share(self._score, pairs)
 
     def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
-        texts = [
+        texts: list[list[Any]] = [
             [
                 (None, *make_disjoint_window(window))
                 for window in get_rolling_token_windows(self.tok_encode(text), self._prefix, self._model.window, 1)
@@ -69,7 +69,7 @@ class Backend(TemplateLM):  # type: ignore[misc]
         return [sum(next(scores).log_probability for _ in windows) for windows in texts]
 
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
-        alike, texts = defaultdict(list), {}
+        alike, texts = defaultdict(list), dict[int, str]()
         for number, request in enumerate(requests):
             alike[json.dumps(request.args[1], sort_keys=True)].append(number)
         for numbers in alike.values():

@@ -41,7 +41,7 @@ class ConversationEncoder:
         self._turns = Turns(self._template, tokenizer)
         special = sorted((t for t in tokenizer.added_tokens if t.strip() and t in self._turns.sample), key=len)[::-1]
         self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
-        self._special_ids = list(map(tokenizer.vocabulary().get, special))
+        self._special_ids = list(map(tokenizer.vocabulary().__getitem__, special))
         self._encode_piece = lru_cache(maxsize=64)(tokenizer.encode)
 
     def encode(self, rows: Iterable[Conversation | str]) -> Iterator[Encoded]:

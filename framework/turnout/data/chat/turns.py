@@ -126,7 +126,7 @@ def _shared(expected: str, text: str, at: int) -> int:
     """How much of `expected` the text has from `at` on, in whole words and tags."""
     if text.startswith(expected, at):
         return len(expected)
-    length = len(commonprefix([expected, text[at : at + len(expected)]]))
+    length = len(commonprefix([expected, text[at : at + len(expected)]]))  # noqa: RUF071  # These are no paths.
     return next(part.start() for part in _WORD_OR_TAG.finditer(expected, max(0, length - 64)) if part.end() > length)
 
 

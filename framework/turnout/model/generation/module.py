@@ -21,4 +21,4 @@ class CausalLM(nn.Module):
         """(batch, length) ids to (batch, length, vocab_size) logits in fp32."""
         positions = torch.arange(tokens.shape[1], device=tokens.device).repeat(len(tokens), 1)
         hidden = self._network.hidden(tokens.contiguous(), positions, Mask())
-        return self._network.logits(hidden).unflatten(0, tokens.shape)
+        return self._network.logits(hidden).view(*tokens.shape, -1)

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from turnout.base.errors import RunError, UserError
 
-MAX_TOKENS = 200
+MAX_TOKENS, MAX_ANSWER_TOKENS = 200, 1024
+"""The default lengths of a continuation and, at most, of an answer in a chat."""
 
 
 @dataclass(frozen=True)
