@@ -8,7 +8,7 @@ from typing import Any
 from turnout.base.errors import UserError
 from turnout.contracts.conversation import Conversation, Message
 from turnout.data.cells import is_empty
-from turnout.data.rows import OptionalField, Rows
+from turnout.data.rows import ABSENT, OptionalField, Rows
 
 _LISTS = ("messages", "conversations", "conversation")
 _PAIRS = (("prompt", "completion"), ("instruction", "output"))
@@ -33,6 +33,8 @@ def conversation_fields(names: Sequence[str], named: str | None) -> list[str]:
 def holds_conversations(rows: Rows, named: str | None) -> bool:
     """Whether any of a file's first rows is one. A field that the user names counts if it holds messages."""
     for row in _records(rows):
+        if row is None:
+            continue
         if named is None and any(pair[0] in row and pair[1] in row for pair in _PAIRS):
             return True
         for cell in map(row.get, _LISTS if named is None else [named.lower()]):
@@ -46,6 +48,8 @@ def conversations(rows: Rows, named: str | None) -> Iterator[Conversation | str]
     """Each row's conversation. A row that has only `text` gives that, and a blank one gives the empty string."""
     for number, row in enumerate(_records(rows)):
         try:
+            if row is None:
+                raise ValueError("it has no 'messages', nor any other field of a conversation, nor 'text'")
             yield _conversation(row, named, rows.place(number))
         except (ValueError, RecursionError) as error:
             raise UserError(f"{rows.place(number)}: {error}. Mend or remove the row.") from error
@@ -58,11 +62,13 @@ def as_messages(value: Any) -> list[Message]:
     return [_message(item, number) for number, item in enumerate(value, 1)]
 
 
-def _records(rows: Rows) -> Iterator[_Row]:
+def _records(rows: Rows) -> Iterator[_Row | None]:
+    """The cells that are not empty. None stands for a row that has none of the fields."""
     names = [name.lower() for name in rows.columns]
     for cells in zip(*rows.columns.values(), strict=True):
-        row = {name: cell for name, cell in zip(names, cells, strict=True) if cell is not None and not is_empty(cell)}
-        yield row if rows.lines else _without_nulls(row)
+        present = [(name, cell) for name, cell in zip(names, cells, strict=True) if cell is not ABSENT]
+        row = {name: cell for name, cell in present if not is_empty(cell)}
+        yield None if not present else row if rows.lines else _without_nulls(row)
 
 
 def _without_nulls(value: Any) -> Any:

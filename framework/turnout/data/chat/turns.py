@@ -100,20 +100,21 @@ class Turns:
         said, limit = ends.get(number, start), max(start, ends.get(number + 1, len(text)))
         if found := self._end.search(text, said, limit):
             return found.end()
-        if "tool_calls" in message and (token := self._last_added(message)) and (at := text.find(token, said)) >= 0:
-            return at + len(token)
-        if number not in ends:  # The text of an empty turn has no mark.
+        if "tool_calls" in message and (at := text.rfind(last := self._last_of_call(message), said, limit)) >= 0:
+            return at + len(last)
+        if number not in ends:
             said += _shared(_last_text(message).strip(), text, start)
+            return said if (at := text.find(self._closing, said, limit)) < 0 else at + len(self._closing)
         tail = _last_text(message)[_place_of_mark(_last_text(message)) :]
         return said + max(_shared(kept + self._closing, text, said) for kept in (tail, tail.rstrip()))
 
     def _first_added(self, text: str) -> str | None:
         return min((token for token in self._added if token in text), key=text.find, default=None)
 
-    def _last_added(self, call: Message) -> str | None:
-        """Some templates end a call of a tool with a token of its own."""
+    def _last_of_call(self, call: Message) -> str:
+        """Some templates end a call of a tool with a tag of its own, and not as they end a turn."""
         text = self._template.render([{"role": "user", "content": "a"}, call], {}).rstrip()
-        return next((token for token in self._added if text.endswith(token)), None)
+        return str(_WORD_OR_TAG.findall(text[-64:] or " ")[-1])
 
 
 def _recent(messages: Sequence[Message], asked: int, answered: int, stop: int) -> list[Message]:

@@ -7,11 +7,11 @@ from typing import IO
 from turnout.data.decoding import decoded
 from turnout.data.formats import Format
 from turnout.data.rows.arrow_rows import arrow_rows
-from turnout.data.rows.batch import Choose, OptionalField, Rows
+from turnout.data.rows.batch import ABSENT, Choose, OptionalField, Rows
 from turnout.data.rows.csv_rows import csv_rows
 from turnout.data.rows.json_rows import json_rows
 
-__all__ = ["Choose", "OptionalField", "Rows", "read_rows"]
+__all__ = ["ABSENT", "Choose", "OptionalField", "Rows", "read_rows"]
 
 
 def read_rows(

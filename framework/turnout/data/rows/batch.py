@@ -15,7 +15,10 @@ Choose = Callable[[Sequence[str]], Sequence[str]]
 
 
 class OptionalField(str):
-    """The name of a field that a file or a row may lack. A file that lacks it may have no such column."""
+    """The name of a field that a file or a row may lack. Its cell is then `ABSENT`, or there is no such column."""
+
+
+ABSENT = object()
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from pydantic_core import from_json
 
 from turnout.base.errors import UserError
 from turnout.data.rows import batch
-from turnout.data.rows.batch import Choose, OptionalField, Rows, chosen_fields, no_field, too_long
+from turnout.data.rows.batch import ABSENT, Choose, OptionalField, Rows, chosen_fields, no_field, too_long
 
 _Records = tuple[Sequence[int], list[Any]]
 """The line on which each of some JSON values starts, and the values."""
@@ -45,7 +45,7 @@ def json_rows(path: Path, file: IO[str], choose: Choose) -> Iterator[Rows]:
 
 def _column(records: Sequence[Any], field: str) -> Sequence[Any]:
     if isinstance(field, OptionalField):
-        return [record.get(field) for record in records]
+        return [record.get(field, ABSENT) for record in records]
     return [record[field] for record in records]
 
 
