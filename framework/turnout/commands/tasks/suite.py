@@ -90,13 +90,7 @@ class TaskSuite:
             results = import_module("lm_eval").evaluate(
                 backend, loaded, limit=self.limit, bootstrap_iters=_RESAMPLES * stderr, log_samples=False
             )["results"]
-        scores = {
-            task: {
-                key.removesuffix(",none"): float(x) for key, x in found.items() if "," in key and isinstance(x, Real)
-            }
-            for task, found in results.items()
-        }
-        return {task: found for task, found in scores.items() if found}
+        return {task: scores for task, entries in results.items() if (scores := _scores(entries))}
 
     @cached_property
     def _manager(self) -> Any:
@@ -134,6 +128,11 @@ def _as_the_harness_runs() -> Iterator[None]:
         stack.enter_context(patch("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False))
         stack.enter_context(redirect_stdout(sys.stderr))
         yield
+
+
+def _scores(entries: dict[str, Any]) -> dict[str, float]:
+    """The harness names a score `METRIC,FILTER`. Its other entries are labels and counts."""
+    return {key.removesuffix(",none"): float(x) for key, x in entries.items() if "," in key and isinstance(x, Real)}
 
 
 def _among_ranks(answer: Callable[[list[Any]], list[Any]], requests: list[Any]) -> list[Any]:

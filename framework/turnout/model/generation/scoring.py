@@ -71,7 +71,7 @@ class _Ancestors:
         self._positions, self._ends = (torch.as_tensor(x, device=self._device) for x in (tree.positions, tree.ends))
         self._nodes = self._queries = self._kept = torch.arange(0, device=self._device)
         self._layers: dict[int, tuple[Tensor, Tensor]] = {}
-        self._masks: dict[int | None, DenseMask] = {}
+        self._masks: dict[int | None, Mask] = {}
 
     def move_to(self, start: int, stop: int) -> None:
         """The nodes from `start` to `stop` come next."""
@@ -82,13 +82,16 @@ class _Ancestors:
     def extend(self, layer: int, key: Tensor, value: Tensor, mask: Mask) -> tuple[Tensor, Tensor, Mask]:
         if earlier := self._layers.get(layer):
             key, value = torch.cat([earlier[0], key], dim=1), torch.cat([earlier[1], value], dim=1)
-        self._layers[layer] = key[:, self._kept], value[:, self._kept]
+        whole = len(self._kept) == len(self._nodes)
+        self._layers[layer] = (key, value) if whole else (key[:, self._kept], value[:, self._kept])
         if mask.window not in self._masks:
             self._masks[mask.window] = self._mask(mask.window)
         return key, value, self._masks[mask.window]
 
-    def _mask(self, window: int | None) -> DenseMask:
+    def _mask(self, window: int | None) -> Mask:
         queries, keys = self._queries[:, None], self._nodes
+        if self._positions[keys[-1]] == len(keys) - 1:  # With no branch among them, the usual kernels serve.
+            return Mask(len(keys) - len(queries), window=window)
         seen = (keys <= queries) & (queries < self._ends[keys])
         if window is not None:
             seen &= self._positions[queries] - self._positions[keys] < window
