@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 import turnout
 from tests.checkpoints.huggingface.peers import save_tokenizer, train_run
+from tests.support.commands import read_metrics
 from tests.support.models import LLAMA
 from tests.support.tasks import TASKS, write_tasks
 from turnout import UserError
@@ -73,3 +74,10 @@ def test_a_task_that_cannot_be_run_is_refused(tasks, run, name, change, message)
     (tasks / "other.yaml").write_text(json.dumps({"include": "answer.yaml", "task": "other"} | change))
     with pytest.raises(UserError, match=message):
         turnout.evaluate_tasks(run, tasks=name, include_path=tasks)
+
+
+def test_the_callback_logs_the_scores_of_the_checkpoint(tasks, tmp_path):
+    options = {"tasks": "last_word", "include_path": tasks, "limit": 5}
+    run = train_run(tmp_path, {"callbacks": {"name": "tasks", **options}})
+    expected = turnout.evaluate_tasks(run, **options).tasks["last_word"]
+    assert read_metrics(run)[-1]["tasks/last_word/perplexity"] == expected["perplexity"]

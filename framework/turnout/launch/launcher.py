@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from turnout.base.environment import MEETING_PLACE, meeting_place, usable_cores
+from turnout.base.environment import MEETING_PLACE, describe_caller, meeting_place, usable_cores
 from turnout.base.errors import Interrupted, RunError, UserError, failure_of
 from turnout.base.terminal import tell
 from turnout.launch.signals import STOP_SIGNALS, StopRequest
@@ -45,6 +45,7 @@ def launch(arguments: Sequence[str], nproc: int, nodes: int = 1) -> str:
             **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _LOOPBACK),
             MEETING_PLACE: folder,
             _LAUNCHER: str(os.getpid()),
+            **describe_caller(),
         }
         try:
             for rank in range(size):

@@ -3,7 +3,6 @@
 Each plugin is loaded and asked on its own, so a broken one fails only the recipes that need it.
 """
 
-import importlib
 import importlib.util
 import inspect
 import linecache
@@ -14,13 +13,16 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache, partial
+from importlib import import_module
 from importlib.metadata import entry_points
+from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import pluggy
 
+from turnout.base.environment import main_module, meeting_place, see_callers_modules
 from turnout.base.errors import UserError, suggestion
 from turnout.registry.hooks import CONTRACTS, PROJECT, Component, Hooks
 
@@ -28,6 +30,10 @@ _HOOKS = {f"{PROJECT}_{kind}": kind for kind in CONTRACTS}
 IMPORTED_FILES: dict[Path, ModuleType] = {}
 """The unpackaged plugins that this process has run."""
 _SOURCES: dict[Path, bytes] = {}
+_RUNNING: list[Path] = []
+_ADOPTED: dict[str, "Offer"] = {}
+"""The classes that this process has been handed as objects, by the reference under which runs record each."""
+_MAIN = "__main__"
 
 
 @dataclass(frozen=True)
@@ -96,14 +102,22 @@ class Registry:
         return registry
 
     def with_module(self, reference: str) -> "Registry":
-        """Add an unpackaged plugin, by a Python file's path or a module's name. Being asked for, it must load."""
-        if reference.endswith(".py"):
-            path = Path(reference)
-            if not path.is_file():
-                raise UserError(f"The plugin file {path} does not exist.")
-            registry = self._with_plugin(path.stem, str(path), partial(import_file, path.resolve()))
-        else:
-            registry = self._with_plugin(reference, reference, partial(importlib.import_module, reference))
+        """Add an unpackaged plugin: a Python file's path or a module's name, or with `:Class` one class of it.
+
+        Being asked for, it must load.
+        """
+        if reference in _ADOPTED:
+            return Registry((*self.offers, _ADOPTED[reference]), self.failures)
+        source, name = split_reference(reference)
+        if "<locals>" in name or (source == _MAIN and (name or meeting_place())):
+            raise UserError(_out_of_reach(name))
+        if source.endswith(".py") and not Path(source).is_file():
+            raise UserError(f"The plugin file {source} does not exist.")
+        see_callers_modules()
+        load = (
+            partial(import_file, Path(source).resolve()) if source.endswith(".py") else partial(import_module, source)
+        )
+        registry = self._with_plugin(_plugin_name(source), source, load, name)
         if registry.failures != self.failures:
             raise UserError(str(registry.failures[-1]))
         return registry
@@ -116,7 +130,9 @@ class Registry:
     def find(self, kind: str, name: str) -> Offer:
         """The one component that `name` or `plugin/name` selects."""
         offers = self.of_kind(kind)
-        match [offer for offer in offers if offer.answers_to(name)]:
+        # A class that was handed over as an object serves the runs that recorded it, for as long as the process lives.
+        adopted = [offer for offer in _ADOPTED.values() if (offer.kind, offer.qualified_name) == (kind, name)]
+        match [offer for offer in offers if offer.answers_to(name)] or adopted[-1:]:
             case [offer]:
                 return offer
             case []:
@@ -126,12 +142,63 @@ class Registry:
                 choices = " or ".join(f"'{offer.qualified_name}' (from {offer.origin})" for offer in clash)
                 raise UserError(f"More than one plugin offers a {kind} called '{name}'. Write {choices}.")
 
-    def _with_plugin(self, name: str, origin: str, load: Callable[[], object]) -> "Registry":
+    def _with_plugin(self, name: str, origin: str, load: Callable[[], object], only: str = "") -> "Registry":
         try:
-            offers = [Offer(kind, component, name, origin) for kind, component in _collect(load())]
+            found = [_as_component(attrgetter(only)(load()))] if only else _collect(load())
+            offers = [Offer(kind, component, name, origin) for kind, component in found]
         except (Exception, SystemExit) as error:
             return Registry(self.offers, (*self.failures, Failure(name, origin, _describe(error))))
         return Registry((*self.offers, *offers), self.failures)
+
+
+def split_reference(reference: str) -> tuple[str, str]:
+    """A plugin's file or module, and the class that follows a colon, if any. `__main__` becomes its script."""
+    source, name = (
+        match.groups() if (match := re.fullmatch(r"(.+):([\w.<>]+)(?<!\.py)", reference)) else (reference, "")
+    )
+    return (main_module() or source) if source == _MAIN else source, name
+
+
+def kind_of(target: type) -> str | None:
+    """The kind whose contract a class derives from."""
+    bases = {f"{base.__module__}:{base.__qualname__}" for base in target.__mro__}
+    return next((kind for kind, contract in CONTRACTS.items() if contract in bases), None)
+
+
+def adopt(target: type) -> tuple[str, Offer]:
+    """Offer a class that no hook yields. Returns the entry of `plugins` that stands for it, and the offer."""
+    files = {module.__name__: str(path) for path, module in IMPORTED_FILES.items()}
+    source, _ = split_reference(files.get(target.__module__, target.__module__))
+    reference = f"{source}:{target.__qualname__}"
+    _ADOPTED[reference] = Offer(*_as_component(target), _plugin_name(source), source)
+    return reference, _ADOPTED[reference]
+
+
+def refuse_while_importing() -> None:
+    """A script that defines plugins is run again wherever they are needed, and must not start its work there."""
+    if _RUNNING:
+        raise UserError(
+            f"{_RUNNING[-1].name} trains when it is imported, and other processes import it to find its plugins. "
+            'Put the call under `if __name__ == "__main__":`.'
+        )
+
+
+def _as_component(target: object) -> tuple[str, Component]:
+    if not isinstance(target, type) or (kind := kind_of(target)) is None:
+        raise UserError(f"{target!r} derives from none of the contracts in turnout.api.")
+    return kind, Component(target.__name__, (target.__doc__ or target.__name__).partition("\n")[0], target)
+
+
+def _plugin_name(source: str) -> str:
+    return Path(source).stem if source.endswith(".py") else source
+
+
+def _out_of_reach(name: str) -> str:
+    place = "inside a function" if "<locals>" in name else "in a notebook or an interactive session"
+    return (
+        f"{name.rpartition('.')[2] or 'A plugin'} is defined {place}, where no other process can import it. Move it "
+        "to the top level of a .py file and import it from there, or use it in the process that defines it (nproc=1)."
+    )
 
 
 def _collect(plugin: object) -> Iterable[tuple[str, Component]]:
@@ -158,6 +225,8 @@ def _collect(plugin: object) -> Iterable[tuple[str, Component]]:
 
 def import_file(path: Path) -> ModuleType:
     """Run a file, and again once it is edited. Its stem is its module name, unless a real module has that name."""
+    if (main := getattr(sys.modules[_MAIN], "__file__", None)) and Path(main).resolve() == path:
+        return sys.modules[_MAIN]
     source = path.read_bytes()
     if path in IMPORTED_FILES:
         if _SOURCES[path] == source:
@@ -170,12 +239,15 @@ def import_file(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    _RUNNING.append(path)
     try:
         # Not through the loader, whose bytecode cache misses an edit that keeps the size within the same second.
         exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     except BaseException:
         del sys.modules[name]
         raise
+    finally:
+        _RUNNING.pop()
     IMPORTED_FILES[path], _SOURCES[path] = module, source
     return module
 
