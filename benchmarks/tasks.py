@@ -2,9 +2,9 @@
 
     python benchmarks/tasks.py [--model HuggingFaceTB/SmolLM2-135M-Instruct] [--scale 1] [--batch-sizes 1 8]
 
-No data set is downloaded. The tasks are local, made of words from Python's documentation, and have about the lengths and
-the structure of the published ones that they are named after. Transformers is credited with its best batch size for each
-task. Both times leave out loading the model, and include the harness's own work.
+No data set is downloaded. The tasks are local, made of words from Python's documentation, and have about the lengths
+and the structure of the published ones that they are named after. Transformers is credited with its best batch size for
+each task. Both times leave out loading the model, and include the harness's own work.
 """
 
 import argparse

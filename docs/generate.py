@@ -24,6 +24,7 @@ RUNTIME = {
     "optimizer": [api.Optimizer],
     "source": [api.TokenStream],
     "logger": [api.Logger],
+    "callback": [api.Run, api.RunOutline, api.Tensors, api.TextModel],
     "architecture": [api.ModelConfig],
 }
 """The classes that each kind's components build, or are handed."""

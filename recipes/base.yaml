@@ -9,4 +9,5 @@ loss: turnout/fused_crossentropy
 optimizer: turnout/adamw
 schedule: turnout/cosine
 logger: []
+callbacks: []
 plugins: []

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from turnout import Component, hookimpl
 from turnout_plugins.architectures import turnout_architecture as turnout_architecture
+from turnout_plugins.callbacks import turnout_callback as turnout_callback
 from turnout_plugins.sources import turnout_source as turnout_source
 
 
@@ -80,6 +81,7 @@ def turnout_schedule() -> Iterable[Component]:
     yield _component("cosine", "Warm-up, then half a cosine", "schedules:Cosine")
     yield _component("wsd", "Warm-up, a stable phase, then linear decay", "schedules:WarmupStableDecay")
     yield _component("constant", "Warm-up, then the peak learning rate", "schedules:Constant")
+    yield _component("anneal", "A fall from where a branch leaves its parent", "schedules:Anneal")
 
 
 @hookimpl

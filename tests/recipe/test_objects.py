@@ -11,7 +11,7 @@ from tests.commands.blocks import OneHead
 from tests.support.commands import losses, read_metrics
 from turnout import UserError, train
 from turnout.api import Callback, Schedule
-from turnout.recipe.objects import override_texts, recipe_text
+from turnout.recipe.objects import as_text
 from turnout.recipe.recipe import load_recipe
 from turnout.registry.discovery import Registry
 from turnout_plugins.optimizers.muon import Muon
@@ -35,7 +35,8 @@ def turnout_schedule():
     yield turnout.Component("flat", "", Flat)
 
 if __name__ == "__main__":
-    turnout.train({"extends": "small.yaml", "plugins": "__main__", "schedule": "flat", "callbacks": [Double()]}, nproc=2)
+    parts = {"plugins": "__main__", "schedule": "flat", "callbacks": [Double()]}
+    turnout.train({"extends": "small.yaml", **parts}, nproc=2)
 """
 
 
@@ -53,11 +54,11 @@ def test_a_dict_with_objects_is_the_recipe_that_a_file_would_be(recipe, monkeypa
 def test_text_stays_as_it_was_given(text):
     samples = {"name": "samples", "prompts": [text]}
     for recipe in (
-        load_recipe(recipe_text({"callbacks": samples})),
-        load_recipe("base", override_texts({"callbacks": samples})),
+        load_recipe(*as_text({"callbacks": samples}, [])),
+        load_recipe(*as_text("base", [{"callbacks": samples}])),
     ):
         assert recipe.callbacks[0].options.prompts == (text,)
-    assert load_recipe("base", override_texts({"data.tokenizer": text})).settings.data.tokenizer == text
+    assert load_recipe(*as_text("base", [{"data.tokenizer": text}])).settings.data.tokenizer == text
 
 
 def test_classes_that_no_hook_offers_train_resume_and_load_in_their_process(recipe):

@@ -7,10 +7,12 @@ __lazy_modules__ = [
     "turnout.base.hardware",
     "turnout.base.internals",
     "turnout.base.transfer",
+    "turnout.commands.tasks.suite",
     "turnout.contracts.architecture",
     "turnout.contracts.attention",
     "turnout.contracts.batch",
     "turnout.contracts.block",
+    "turnout.contracts.callback",
     "turnout.contracts.conversation",
     "turnout.contracts.logger",
     "turnout.contracts.loss",
@@ -55,10 +57,12 @@ from turnout.base.locations import cache_folder, shipped
 from turnout.base.progress import progress
 from turnout.base.storage import publish, reading, replacing, signature
 from turnout.base.transfer import on_host, to_device
+from turnout.commands.tasks.suite import TaskSuite
 from turnout.contracts.architecture import Architecture
 from turnout.contracts.attention import Attention, AttentionBackend, unpack
 from turnout.contracts.batch import IGNORE, Batch, Context, Mask
 from turnout.contracts.block import STANDARD_LAYOUT, Output, Recorder, Split, Tally, on_tensor
+from turnout.contracts.callback import Callback, PeriodicCallback, Run, RunOutline, Score, Tensors, TextModel
 from turnout.contracts.conversation import Conversation
 from turnout.contracts.logger import Logger, LoggerBuilder, RunInfo
 from turnout.contracts.loss import Head, Loss, LossBuilder
@@ -66,7 +70,7 @@ from turnout.contracts.mesh import Layout, Objective, ShardedModel
 from turnout.contracts.mixin import Mixin, MixinBuilder
 from turnout.contracts.model_config import ModelConfig, RecipeKeys, read_rope, read_windows, write_windows
 from turnout.contracts.optimizer import Optimizer, OptimizerBuilder
-from turnout.contracts.options import Auto, Options, RecipePath
+from turnout.contracts.options import Auto, OneOrMore, Options, RecipePath
 from turnout.contracts.partitioner import INITIAL_NODES, Partitioner, PartitionerBuilder, Sampling
 from turnout.contracts.precision import DTYPE_NAMES, DTYPES, DtypeName, Precision, PrecisionPolicy
 from turnout.contracts.resolvable import Resolvable
@@ -158,6 +162,7 @@ __all__ = [
     "Auto",
     "Batch",
     "BlockBuilder",
+    "Callback",
     "Choose",
     "Claim",
     "Compute",
@@ -202,6 +207,7 @@ __all__ = [
     "NormWeights",
     "Normal",
     "Objective",
+    "OneOrMore",
     "Optimizer",
     "OptimizerBuilder",
     "Options",
@@ -209,6 +215,7 @@ __all__ = [
     "Part",
     "Partitioner",
     "PartitionerBuilder",
+    "PeriodicCallback",
     "Piece",
     "PiecewiseAttention",
     "Precision",
@@ -227,10 +234,13 @@ __all__ = [
     "Routing",
     "RowDocuments",
     "Rows",
+    "Run",
     "RunError",
     "RunInfo",
+    "RunOutline",
     "Sampling",
     "Schedule",
+    "Score",
     "Scoring",
     "Select",
     "SelfAttention",
@@ -239,7 +249,10 @@ __all__ = [
     "Tally",
     "Tallying",
     "Target",
+    "TaskSuite",
+    "Tensors",
     "TextFormat",
+    "TextModel",
     "TokenExchange",
     "TokenFile",
     "TokenStream",

@@ -74,6 +74,8 @@ class State(BaseModel, frozen=True, defer_build=True):
     progress: Progress | None = None
     parent: Parent | None = None
     """If the run is a branch."""
+    callbacks: dict[str, dict[str, Any]] = {}
+    """Each one's state, and which calls of this step it had heard."""
 
     @property
     def is_branch_point(self) -> bool:

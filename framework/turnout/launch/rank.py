@@ -4,7 +4,7 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import torch
@@ -26,15 +26,17 @@ from turnout.recipe.recipe import Recipe
 from turnout.training import resume
 from turnout.training.assembly import Job, assemble
 from turnout.training.branching import starting_point
+from turnout.training.callback_run import OpenModel
+from turnout.training.callbacks import Callbacks
 from turnout.training.clock import Clock
 from turnout.training.header import describe, remarks
 from turnout.training.health import Health
 from turnout.training.ledger import Ledger
-from turnout.training.loop import evaluates, run_steps
+from turnout.training.loop import run_steps
 from turnout.training.plan import Plan, make_plan
 
 
-def run_rank(recipe: Recipe, reporter: Reporter) -> Summary:
+def run_rank(recipe: Recipe, reporter: Reporter, open_model: OpenModel) -> Summary:
     """Train, or resume what is in the recipe's `run_dir`, as one rank of the world that the environment describes."""
     started = time.perf_counter()
     world = world_from_environment()
@@ -52,7 +54,8 @@ def run_rank(recipe: Recipe, reporter: Reporter) -> Summary:
             start = Start.of(plan, folder, saved)
             if saved is not None and start.is_idle:
                 reporter.note(start.why_idle())
-                return _summary(plan, saved.state.parameters, start.line, Health(**saved.state.health), None)
+                health = Health(**saved.state.health)
+                return _summary(plan, saved.state.parameters, start.line, health, None, start.final_stop)
             stack.enter_context(_determinism(plan))
             with _memory_advice(plan):
                 job = assemble(plan, saved)
@@ -62,25 +65,36 @@ def run_rank(recipe: Recipe, reporter: Reporter) -> Summary:
         set_aside = on_first_rank(lambda: folder.begin(plan.to_dict(), start.first_line - 1, damaged, start.is_new))
         for note in (*remarks(plan), *set_aside, *start.notes()):
             reporter.note(note)
-        return _train(job, start, may_write, reporter, time.perf_counter() - started)
+        return _train(job, start, may_write, reporter, open_model, time.perf_counter() - started)
 
 
-def _train(job: Job, start: Start, may_write: Callable[[], bool], reporter: Reporter, setup: float) -> Summary:
+def _train(
+    job: Job, start: Start, may_write: Callable[[], bool], reporter: Reporter, open_model: OpenModel, setup: float
+) -> Summary:
     plan, rank, folder = job.plan, job.plan.world.rank, start.folder
     run_id = start.state.run_id if start.state else on_first_rank(lambda: os.urandom(8).hex())
     saver = Saver(folder, rank, plan.data.tokenizer, plan.origin.carried if plan.origin else {}, may_write)
     info = RunInfo(folder.path, run_id, plan.to_dict(), start.first_line) if rank == 0 else None
     journal = Journal(info, plan.recipe.loggers, reporter)
-    ledger = Ledger(job, run_id, start.state, start.unrecorded, saver, journal)
+    ledger = Ledger(job, run_id, start.state, start.line, start.recorded, saver, journal)
+    callbacks = Callbacks(job, ledger, open_model, journal.note)
     reporter.begin(range(start.first_line, start.steps.stop), plan.recipe.settings.train.steps, plan.step_tokens)
-    with saver, StopRequest() as stop, Watch(plan, ledger, journal, stop) as watch, _memory_advice(plan):
-        run_steps(job, start.steps, ledger, Clock(plan.recipe.settings, rank, stop.is_set, setup))
+    with (
+        saver,
+        closing(callbacks),
+        StopRequest() as stop,
+        Watch(plan, ledger, journal, stop) as watch,
+        _memory_advice(plan),
+    ):
+        run_steps(job, start.steps, ledger, Clock(plan.recipe.settings, rank, stop.is_set, setup), callbacks)
         ledger.close(step := ledger.latest["step"], failed=False, idle=True)
+        callbacks.end(step)
         ledger.sum_up()
-        summary = _summary(plan, job.parameters, ledger.latest, ledger.health, _speed(plan, journal, setup))
+        speed, reason = _speed(plan, journal, setup), callbacks.stop_reason or start.final_stop
+        summary = _summary(plan, job.parameters, ledger.latest, ledger.health, speed, reason)
         if rank == 0 and (warning := folder.write_summary(summary)):
             reporter.note(warning)
-        complete = summary.finished and ("val_loss" in ledger.latest or not evaluates(plan, step))
+        complete = summary.finished and ("val_loss" in ledger.latest or not plan.evaluates(step))
         reporter.end(summary, complete=complete)
         # All ranks report a signal that any of them got. torchrun takes a node that exits with 0 out of the job.
         signal_number = max(from_all_ranks(0 if complete else stop.signal_number))
@@ -92,12 +106,19 @@ def _train(job: Job, start: Start, may_write: Callable[[], bool], reporter: Repo
 
 
 def _summary(
-    plan: Plan, parameters: dict[str, int], latest: Mapping[str, Any], health: Health, speed: Speed | None
+    plan: Plan,
+    parameters: dict[str, int],
+    latest: Mapping[str, Any],
+    health: Health,
+    speed: Speed | None,
+    stop_reason: str | None,
 ) -> Summary:
     settings, size = plan.recipe.settings, sum(parameters.values())
     losses = latest.get("loss"), latest.get("val_loss")
     diverged_after = health.good_step if health.ends_badly else None
-    return Summary(settings.run_dir, latest["step"], settings.train.steps, *losses, size, speed, diverged_after)
+    return Summary(
+        settings.run_dir, latest["step"], settings.train.steps, *losses, size, speed, diverged_after, stop_reason
+    )
 
 
 def _speed(plan: Plan, journal: Journal, setup: float) -> Speed:

@@ -58,6 +58,8 @@ class Summary:
     """None if there was nothing to run."""
     diverged_after: int | None = None
     """If the loss has blown up and not come back, the last step at which it was good."""
+    stop_reason: str | None = None
+    """If a callback has stopped the run, why."""
 
     @property
     def finished(self) -> bool:

@@ -17,7 +17,7 @@ from turnout.checkpoints.pruning import keep_as_base
 from turnout.launch.folder import RunFolder
 from turnout.recipe.recipe import Recipe
 from turnout.training import resume
-from turnout.training.loop import evaluates
+from turnout.training.callback_records import CallbackRecords
 from turnout.training.plan import Plan
 
 
@@ -60,8 +60,10 @@ class Start:
     steps: range
     line: dict[str, Any]
     """The saved step's metrics."""
-    unrecorded: dict[str, Any] | None
-    """Those, if the launch that saved ended before it had evaluated the step and written them."""
+    recorded: bool = True
+    """False if the launch that saved ended before it had completed and written that line."""
+    final_stop: str | None = None
+    """Why a callback has stopped the run for good."""
 
     @classmethod
     def of(cls, plan: Plan, folder: RunFolder, saved: Checkpoint | None) -> Self:
@@ -69,24 +71,28 @@ class Start:
         train = plan.recipe.settings.train
         last = min(train.steps, train.stop_at or train.steps)
         if saved is None:
-            return cls(plan, folder, None, range(1, last + 1), {}, None)
+            return cls(plan, folder, None, range(1, last + 1), {})
         state = saved.state
         steps = range(state.step + 1, max(last, state.step) + 1)
         if state.is_branch_point:
             resume.check_can_branch(plan, state)
-            return cls(plan, folder, state, steps, {"step": state.step}, None)
+            return cls(plan, folder, state, steps, {"step": state.step})
         resume.check_same_run(plan, state)
         if state.step >= train.steps:
             resume.check_nothing_is_asked_of_finished(plan, state)
         line = on_first_rank(lambda: folder.line_of(state.step))
-        whole = line is not None and ("val_loss" in line or not evaluates(plan, state.step))
-        unrecorded = None if whole or not state.metrics else dict(state.metrics)
-        return cls(plan, folder, state, steps, line or {"step": state.step}, unrecorded)
+        callbacks = CallbackRecords(plan, state)
+        whole = line is not None and ("val_loss" in line or not plan.evaluates(state.step))
+        if (stop := callbacks.final_stop()) is not None:
+            steps = steps[:0]
+        if state.metrics and (callbacks.line_is_open or not whole):
+            return cls(plan, folder, state, steps, dict(state.metrics), recorded=False, final_stop=stop)
+        return cls(plan, folder, state, steps, line or {"step": state.step}, final_stop=stop)
 
     @property
     def first_line(self) -> int:
         """The first step whose metrics this launch writes."""
-        return self.steps.start - (self.unrecorded is not None)
+        return self.steps.start - (not self.recorded)
 
     @property
     def is_new(self) -> bool:
@@ -95,10 +101,12 @@ class Start:
 
     @property
     def is_idle(self) -> bool:
-        return not self.steps and self.unrecorded is None
+        return not self.steps and self.recorded
 
     def why_idle(self) -> str:
         done, train = self.steps.start - 1, self.plan.recipe.settings.train
+        if self.final_stop is not None:
+            return f"{self.final_stop} Change that callback's options, or remove it, to go on."
         if done >= train.steps:
             return f"{self.folder.path} is finished, at step {done}. Raise train.steps to extend it."
         return f"The run is at step {done}, and train.stop_at is {train.stop_at}. Raise or remove it to go on."

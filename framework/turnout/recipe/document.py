@@ -80,6 +80,13 @@ def read_file(path: Path) -> Node:
     return node
 
 
+def read_mapping(text: str) -> Node:
+    """A whole recipe that is given in braces, in place of a file's name."""
+    if len(text) > MAX_BYTES:
+        raise UserError(f"The recipe is over {MAX_BYTES // 1024} KiB, the limit for one.")
+    return _parse(text, Origin("the recipe", Path.cwd()), numbered=False)
+
+
 def read_override(override: str) -> Node:
     """`a.b=value` as the mapping `{a: {b: value}}`."""
     origin = Origin(f"override '{override[:80]}'", Path.cwd())

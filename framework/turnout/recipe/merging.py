@@ -8,7 +8,7 @@ from pathlib import Path
 from turnout.base.errors import UserError, suggestion
 from turnout.base.locations import shipped
 from turnout.base.storage import local_path
-from turnout.recipe.document import MAX_DEPTH, Node, read_file, read_override
+from turnout.recipe.document import MAX_DEPTH, Node, read_file, read_mapping, read_override
 from turnout.recipe.settings import SECTIONS
 from turnout.registry.hooks import CONTRACTS
 
@@ -42,7 +42,16 @@ def find_recipe(reference: str | Path, folder: Path = Path()) -> Path:
     )
 
 
-def merged(path: Path, overrides: Sequence[str], between: Sequence[Node] = (), beneath: Sequence[Node] = ()) -> Node:
+def find_start(reference: str | Path) -> Path | Node:
+    """The file that a command's RECIPE names, or the mapping that it spells out."""
+    return (
+        read_mapping(reference) if isinstance(reference, str) and reference.startswith("{") else find_recipe(reference)
+    )
+
+
+def merged(
+    path: Path | Node, overrides: Sequence[str], between: Sequence[Node] = (), beneath: Sequence[Node] = ()
+) -> Node:
     """The one mapping that the base, any layers `beneath` a recipe file, it, any `between`, and the overrides make."""
     base, *files = _ancestry(path)
     layers = [base, *beneath, *files, *between]
@@ -65,12 +74,12 @@ def as_component(node: Node) -> dict[str, Node]:
     return dict(node.content) if isinstance(node.content, dict) else {"name": node}
 
 
-def _ancestry(path: Path) -> list[Node]:
+def _ancestry(start: Path | Node) -> list[Node]:
     """The file's mapping after those of the files that it extends, the base first."""
     base = built_in_recipes()[BASE].resolve()
+    path, node = (start, read_file(start)) if isinstance(start, Path) else (Path("recipe"), start)
     chain, layers = [path.resolve()], []
     while True:
-        node = read_file(path)
         # A section whose every line is commented out sets nothing.
         entries = {key: value for key, value in _entries(node).items() if value.content != "" or key not in SECTIONS}
         parent = entries.pop("extends", None)
@@ -91,6 +100,7 @@ def _ancestry(path: Path) -> list[Node]:
             if len(chain) > MAX_DEPTH:
                 raise parent.error("extends", f"a chain of more than {MAX_DEPTH} recipes.")
         chain.append(path.resolve())
+        node = read_file(path)
 
 
 def _entries(node: Node) -> dict[str, Node]:

@@ -1,10 +1,10 @@
 """Recipes and overrides that are Python objects, as the text that any process can read."""
 
 import inspect
-import json
 import math
-from collections.abc import Mapping
-from pathlib import PurePath
+from collections.abc import Mapping, Sequence
+from itertools import starmap
+from pathlib import Path, PurePath
 from typing import Any
 
 import yaml
@@ -13,29 +13,30 @@ from pydantic_core import PydanticSerializationError
 
 from turnout.base.errors import UserError
 from turnout.recipe.document import MAX_DEPTH
+from turnout.recipe.recipe import MORE_PLUGINS
 from turnout.registry.discovery import Registry, adopt, kind_of
 
 Settings = Mapping[str, Any]
 
 
-def recipe_text(recipe: Settings) -> str:
-    """A dict as a one-line YAML mapping."""
-    return _flow(_with_plugins(recipe))
-
-
-def override_texts(overrides: Settings) -> list[str]:
-    """Each entry of a dict as `dotted.key=value`."""
-    if not isinstance(overrides, Mapping):
-        raise UserError(f"An override is 'dotted.key=value' or a dict, not {type(overrides).__name__}.")
-    entries = _with_plugins(overrides).items()
-    return [
-        f"{key}={json.dumps(x, ensure_ascii=False) if isinstance(x, str) else _flow([x])[1:-1]}" for key, x in entries
-    ]
-
-
-def _with_plugins(settings: Settings) -> dict[str, Any]:
-    """Plain values, whose `plugins` also lists where the classes of their component objects are defined."""
+def as_text(recipe: str | Path | Settings, overrides: Sequence[str | Settings]) -> tuple[str, list[str]]:
+    """A recipe and its overrides as a command line has them. A last one says where any objects' classes are defined."""
     references: list[str] = []
+    texts: list[str] = []
+    for override in overrides:
+        if not isinstance(override, str | Mapping):
+            raise UserError(f"An override is 'dotted.key=value' or a dict, not {type(override).__name__}.")
+        texts += [override] if isinstance(override, str) else starmap(_override, _plain(override, references).items())
+    reference = _flow(_plain(recipe, references)) if isinstance(recipe, Mapping) else str(recipe)
+    return reference, [*texts, _override(MORE_PLUGINS, references)] if references else texts
+
+
+def _override(key: str, value: Any) -> str:
+    return f"{key}={_flow([value], '"' if isinstance(value, str) else None)[1:-1]}"
+
+
+def _plain(settings: Settings, references: list[str]) -> dict[str, Any]:
+    """Plain values. The class of each component object that no installed plugin offers is added to `references`."""
 
     def name_of(component: type) -> str:
         for offer in Registry.installed().offers:
@@ -72,16 +73,13 @@ def _with_plugins(settings: Settings) -> dict[str, Any]:
         )
 
     entries: dict[str, Any] = plain(settings, ())
-    if references:
-        listed = entries.get("plugins") or []
-        entries["plugins"] = [*(listed if isinstance(listed, list) else [listed]), *references]
     return entries
 
 
 def _options(value: BaseModel, path: tuple[str, ...]) -> dict[str, Any]:
-    """All of a component's, so that it inherits none from a layer below. Of other settings, those that were set."""
+    """All of a component's, so that it inherits none from a layer below. Of a source or a section, those set."""
     try:
-        return value.model_dump(mode="json", exclude_unset=kind_of(type(value)) is None)
+        return value.model_dump(mode="json", exclude_unset=kind_of(type(value)) in (None, "source"))
     except PydanticSerializationError as error:
         raise UserError(
             f"{'.'.join(path)}: {type(value).__name__} has an option that a run cannot record ({error}). "
@@ -89,5 +87,5 @@ def _options(value: BaseModel, path: tuple[str, ...]) -> dict[str, Any]:
         ) from error
 
 
-def _flow(value: Any) -> str:
-    return yaml.safe_dump(value, default_flow_style=True, sort_keys=False, width=math.inf).strip()
+def _flow(value: Any, quotes: str | None = None) -> str:
+    return yaml.safe_dump(value, default_flow_style=True, default_style=quotes, sort_keys=False, width=math.inf).strip()

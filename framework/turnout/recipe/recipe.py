@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from turnout.base.errors import UserError
+from turnout.base.storage import local_path
+from turnout.contracts.callback import Callback
 from turnout.contracts.logger import LoggerBuilder
 from turnout.contracts.loss import LossBuilder
 from turnout.contracts.mixin import MixinBuilder
 from turnout.contracts.optimizer import OptimizerBuilder
-from turnout.contracts.options import Options, locate
+from turnout.contracts.options import Options
 from turnout.contracts.partitioner import PartitionerBuilder
 from turnout.contracts.precision import PrecisionPolicy
 from turnout.contracts.schedule import Schedule
@@ -21,16 +23,18 @@ from turnout.model.block import BlockBuilder
 from turnout.model.mesh import MeshBuilder
 from turnout.model.selection import WithKernels
 from turnout.recipe.document import Node, Origin
-from turnout.recipe.merging import BASE, as_component, as_list, built_in_recipes, find_recipe, merged
+from turnout.recipe.merging import BASE, as_component, as_list, built_in_recipes, find_start, merged
 from turnout.recipe.settings import Settings
 from turnout.recipe.validation import key_paths, validate
-from turnout.registry.discovery import Offer, Registry
+from turnout.registry.discovery import Offer, Registry, split_reference
 from turnout.registry.kernels import candidates
 
 Chosen = TypeVar("Chosen", bound=Options, covariant=True)
 
 SINGLE_KINDS = ("precision", "block", "mesh", "partitioner", "loss", "optimizer", "schedule")
 """The kinds of which a recipe names exactly one. Others may be `auto`, absent or a list, and data names sources."""
+MORE_PLUGINS = "plugins+"
+"""The key whose plugins are added to those of `plugins`, and do not replace them."""
 RECORD = "resolved"
 """The key under which a run's `recipe.yaml` records what was found. It sets nothing."""
 
@@ -64,6 +68,7 @@ class Recipe:
     optimizer: Choice[OptimizerBuilder]
     schedule: Choice[Schedule]
     loggers: tuple[Choice[LoggerBuilder], ...]
+    callbacks: tuple[Choice[Callback], ...]
     plugins: tuple[str, ...]
     registry: Registry
     tree: Node
@@ -85,6 +90,7 @@ class Recipe:
             "adapter": self.adapter.to_dict() if self.adapter else None,
             "mixin": {key: node.plain() for key, node in as_component(self._find("mixin")).items()},
             "logger": [logger.to_dict() for logger in self.loggers],
+            "callbacks": [callback.to_dict() for callback in self.callbacks],
         }
 
     def written(self) -> dict[str, Any]:
@@ -133,27 +139,32 @@ def load_recipe(
     The layers `between`, such as what a checkpoint recorded, lie above the file and below the overrides.
     `inherited` gives the layer below the files of a branch, from its `branch_from` and its `run_dir`.
     """
-    path = find_recipe(reference)
-    origin = Origin(str(reference), Path.cwd())
+    path = find_start(reference)
+    origin, name = (
+        (Origin(str(reference), Path.cwd()), path.stem) if isinstance(path, Path) else (path.origin, "recipe")
+    )
     tree = replace(merged(path, overrides, between), origin=origin)
-    entries = {"run_dir": Node(f"runs/{path.stem}", origin), **as_component(tree)}
+    entries = {"run_dir": Node(f"runs/{name}", origin), **as_component(tree)}
     if inherited and "branch_from" in entries:
         places = validate(Settings, Node({key: entries[key] for key in ("branch_from", "run_dir")}, origin))
         if places.branch_from and (layer := inherited(places.branch_from, places.run_dir)):
             tree = replace(merged(path, overrides, between, [layer]), origin=origin)
             entries = {"run_dir": entries["run_dir"], **as_component(tree)}
-    plugins, registry = _load_plugins(entries.pop("plugins"))
-    choices = {kind: choose(kind, entries.pop(kind), registry) for kind in SINGLE_KINDS}
+    more = as_list(entries.pop(MORE_PLUGINS)) if MORE_PLUGINS in entries else []
+    plugins, registry = _load_plugins([*as_list(entries.pop("plugins")), *more])
+    choices: dict[str, Any] = {kind: choose(kind, entries.pop(kind), registry) for kind in SINGLE_KINDS}
     section = entries.pop("adapter")
     adapter = None if section.plain() is None else choose("adapter", section, registry)
     if adapter and (lr := (optimizer := choices["optimizer"]).options.adapter_lr) is not None:
         choices["optimizer"] = replace(optimizer, options=optimizer.options.model_copy(update={"lr": lr}))
     loggers = tuple(choose("logger", node, registry) for node in as_list(entries.pop("logger")))
-    known = [*SINGLE_KINDS, "adapter", "mixin", "logger", "plugins", "extends"]
+    callbacks = tuple(choose("callback", node, registry) for node in as_list(entries.pop("callbacks")))
+    known = [*SINGLE_KINDS, "adapter", "mixin", "logger", "callbacks", "plugins", "extends"]
     known += [key for kind, choice in choices.items() for key in key_paths(type(choice.options), f"{kind}.")]
     sections = {key: node for key, node in entries.items() if key not in ("mixin", RECORD)}
     settings = validate(Settings, replace(tree, content=sections), known=known)
-    return Recipe(settings, **choices, adapter=adapter, loggers=loggers, plugins=plugins, registry=registry, tree=tree)
+    choices |= {"adapter": adapter, "loggers": loggers, "callbacks": callbacks}
+    return Recipe(settings, **choices, plugins=plugins, registry=registry, tree=tree)
 
 
 def choose(kind: str, node: Node, registry: Registry) -> Choice[Any]:
@@ -184,15 +195,18 @@ def choose(kind: str, node: Node, registry: Registry) -> Choice[Any]:
     return Choice(offer, validated)
 
 
-def _load_plugins(node: Node) -> tuple[tuple[str, ...], Registry]:
+def _load_plugins(items: Sequence[Node]) -> tuple[tuple[str, ...], Registry]:
     references: list[str] = []
     registry = Registry.installed()
-    for item in as_list(node):
+    for item in items:
         value = item.plain()
         if not isinstance(value, str):
             raise item.error("plugins", "list Python files or module names.")
         try:
-            reference = str(locate(value)) if value.endswith(".py") else str(value)
+            source, name = split_reference(value)
+            if source.endswith(".py"):
+                source = str((item.origin.folder / local_path(source)).resolve())
+            reference = f"{source}:{name}" if name else str(source)
             if reference not in references:
                 registry = registry.with_module(reference)
                 references.append(reference)

@@ -52,6 +52,7 @@ def recipe_schema(registry: Registry) -> dict[str, Any]:
         "adapter": {"anyOf": [component("adapter"), {"type": "null"}]},
         "mixin": component("mixin", "auto"),
         "logger": one_or_many(component("logger")),
+        "callbacks": one_or_many(component("callback")),
         RECORD: {"type": "object", "description": "What a launch found, in a run's recipe.yaml. It sets nothing."},
     }
     schema: dict[str, Any] = _admit_exponents(

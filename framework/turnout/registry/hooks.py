@@ -89,6 +89,11 @@ class Hooks:
         raise NotImplementedError
 
     @_hookspec
+    def turnout_callback(self) -> Iterable[Component]:
+        """Callbacks: what watches a run from between its steps. A recipe lists them under `callbacks`."""
+        raise NotImplementedError
+
+    @_hookspec
     def turnout_architecture(self) -> Iterable[Component]:
         """Architectures: Transformers' families of model, for import and export. No recipe key selects one."""
         raise NotImplementedError
@@ -107,6 +112,7 @@ CONTRACTS = {
     "schedule": "turnout.contracts.schedule:Schedule",
     "source": "turnout.contracts.source:DataSource",
     "logger": "turnout.contracts.logger:LoggerBuilder",
+    "callback": "turnout.contracts.callback:Callback",
     "architecture": "turnout.contracts.architecture:Architecture",
 }
 """Each kind, and the class that its components' targets derive from."""

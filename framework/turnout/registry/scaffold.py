@@ -9,7 +9,7 @@ from turnout.base.errors import UserError, suggestion
 from turnout.registry.discovery import Registry
 
 _TEMPLATES = Path(__file__).with_name("templates")
-KINDS = ("precision", "mixin", "block", "adapter", "mesh", "partitioner", "architecture")
+KINDS = ("precision", "mixin", "block", "adapter", "mesh", "partitioner", "callback", "architecture")
 
 
 def usage(kind: str, name: str) -> str:
@@ -21,7 +21,7 @@ def usage(kind: str, name: str) -> str:
     if kind == "adapter":
         tune = f"turnout train quickstart model.init_from=runs/quickstart adapter={name} run_dir=runs/{name}"
         return f"turnout train quickstart\n{tune}"
-    return f"turnout train quickstart {kind}={name} run_dir=runs/{name}"
+    return f"turnout train quickstart {'callbacks' if kind == 'callback' else kind}={name} run_dir=runs/{name}"
 
 
 def write_package(kind: str, name: str, parent: Path) -> Path:

@@ -19,6 +19,7 @@ from turnout.testing import (
     adapters,
     architectures,
     blocks,
+    callbacks,
     kernels,
     loggers,
     losses,
@@ -45,6 +46,7 @@ _CHECKS: dict[str, Sequence[Callable[[Any, Lab], None]]] = {
     "schedule": values.SCHEDULE_CHECKS,
     "source": sources.CHECKS,
     "logger": loggers.CHECKS,
+    "callback": callbacks.CHECKS,
     "architecture": architectures.CHECKS,
 }
 

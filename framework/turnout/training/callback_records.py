@@ -54,7 +54,7 @@ class CallbackRecords:
     def __init__(self, plan: Plan, saved: State | None) -> None:
         self._plan, self.callbacks = plan, named_callbacks(plan)
         self._resumed = {
-            name: Record(saved.step, tuple(kept["heard"]), json.dumps(kept["state"]), kept["stop"])
+            name: Record(saved.step if saved else 0, tuple(kept["heard"]), json.dumps(kept["state"]), kept["stop"])
             for name, kept in (saved.callbacks.items() if saved else ())
             if name in self.callbacks
         }
@@ -74,6 +74,12 @@ class CallbackRecords:
             if (callback := self.callbacks[name]).wants(self._resumed[name].step, steps)
             and not (callback.reads_gradients or callback.reads_updates)
         ]
+
+    @property
+    def line_is_open(self) -> bool:
+        """Whether calls are left that may add to the line of the saved step."""
+        evaluated = any(self._plan.evaluates(record.step) for record in self._resumed.values())
+        return bool(self.owed_step() or (evaluated and self.owed("on_evaluation")))
 
     def final_stop(self) -> str | None:
         """Why the saved run was stopped for good, if the callback that did so still has the same options."""

@@ -18,6 +18,7 @@ from turnout.training.callback_records import Hook
 from turnout.training.inspection import Inspector, Kind
 from turnout.training.ledger import Ledger
 from turnout.training.plan import Plan
+from turnout.training.reported import is_taken
 from turnout.training.step import finite
 
 OpenModel = Callable[[Plan, State, Callable[[Sequence[Weight]], None]], TextModel]
@@ -83,7 +84,7 @@ class LiveRun(Run):
     def log(self, figures: Mapping[str, SupportsFloat | None]) -> None:
         self._within_a_step("log")
         for name, value in figures.items():
-            if not isinstance(name, str) or not name or self._launch.ledger.has_metric(name):
+            if not isinstance(name, str) or not name or self._is_the_cores(name):
                 raise self._error(f"logs {name!r}. Give each figure a name that the metrics do not have already.")
             if isinstance(value, str) or not (value is None or isinstance(value, SupportsFloat)):
                 raise self._error(f"logs {name} as {type(value).__name__}. Log numbers, and show text with run.note.")
@@ -105,6 +106,9 @@ class LiveRun(Run):
         if time.monotonic() > self._beaten + _SECONDS_BETWEEN_BEATS:
             self._ask("beat")
             self._beaten = time.monotonic()
+
+    def _is_the_cores(self, name: str) -> bool:
+        return is_taken(name) or name in self._launch.ledger.step_metrics
 
     def _copied(self, kind: Kind, declared: bool) -> Tensors:
         if not declared or self._hook != "on_step":

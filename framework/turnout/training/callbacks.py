@@ -68,7 +68,7 @@ class Callbacks:
         self._call("on_evaluation", step, names)
 
     def after_save(self, step: int) -> None:
-        """Waits for the save, if any callback listens."""
+        """Call this for any step that may have been saved. It waits for the save, if any callback listens."""
         names = self._records.owed("on_save") if step == self._ledger.first else self._listeners["on_save"]
         if names and (checkpoint := self._ledger.checkpoint_of(step)):
             self._call("on_save", step, names, checkpoint)

@@ -44,6 +44,8 @@ def describe(plan: Plan, parameters: int) -> dict[str, str]:
     if recipe.adapter or train.freeze:
         learning = sum(part.trainable for part in (plan.cost.embeddings, *plan.cost.blocks))
         rows["trains"] = f"{learning:,} parameters of the blocks and embeddings ({learning / parameters:.1%})"
+    if recipe.callbacks:
+        rows["callbacks"] = ", ".join(callback.name for callback in recipe.callbacks)
     if recipe.loggers:
         rows["logger"] = ", ".join(logger.name for logger in recipe.loggers)
     return rows
@@ -76,7 +78,7 @@ def _data(plan: Plan) -> str:
 
 def _component(resolved: dict[str, Any]) -> str:
     name = resolved["name"].removeprefix("turnout/")
-    options = _pairs({key: value for key, value in resolved.items() if key != "name"})
+    options = _pairs({key: value for key, value in resolved.items() if key != "name" and value is not None})
     return f"{name}: {options}" if options else name
 
 

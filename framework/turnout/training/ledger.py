@@ -7,17 +7,19 @@ for a device, a rank or a plugin.
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any, Protocol
 
 from turnout.base.errors import RunError
-from turnout.checkpoints.format import State, list_checkpoints
+from turnout.checkpoints.format import State, checkpoint_name, list_checkpoints
 from turnout.checkpoints.pruning import Retention
 from turnout.checkpoints.saver import Saver, Snapshot
 from turnout.training import resume
 from turnout.training.assembly import Job
+from turnout.training.callback_records import CallbackRecords
 from turnout.training.clock import SAVE, STOP
 from turnout.training.health import Health, SkipLimit
 from turnout.training.position import Position
@@ -46,14 +48,26 @@ class Ledger:
     """All ranks keep one, and make the same calls."""
 
     def __init__(
-        self, job: Job, run_id: str, saved: State | None, unrecorded: Metrics | None, saver: Saver, audience: Audience
+        self,
+        job: Job,
+        run_id: str,
+        saved: State | None,
+        line: Metrics,
+        recorded: bool,
+        saver: Saver,
+        audience: Audience,
     ) -> None:
-        """`unrecorded` is the saved step's line, if the launch that saved ended before it had completed that."""
-        self._first = saved.step if saved else 0
-        self.position = Position(self._first, job.plan.device.torch)
+        """`line` is the saved step's. It is `recorded` unless the launch that saved ended before completing it."""
+        self.first, self.first_line = saved.step if saved else 0, line
+        self.callbacks = CallbackRecords(job.plan, saved)
+        self.step_metrics: Collection[str] = ()
+        """The names that the step itself gives."""
+        self._figures: dict[int, Metrics] = {}
+        """What callbacks have logged for steps that are yet to be read."""
+        self.position = Position(self.first, job.plan.device.torch)
         self.health = Health(**saved.health) if saved else Health()
         self._seconds = saved.progress.seconds if saved and saved.progress else 0.0
-        self.latest: Metrics = unrecorded or {}
+        self.latest: Metrics = {} if recorded else line
         """The line of the last step that was read."""
         self.stopping = False
         """Whether some rank has been asked to stop, and all ranks know it."""
@@ -63,9 +77,10 @@ class Ledger:
         self._job, self._run_id, self._saver, self._audience = job, run_id, saver, audience
         self._skips = SkipLimit(job.plan.recipe.settings.train.max_skipped_steps)
         self._pending: deque[tuple[int, PendingStep]] = deque()
-        self._unwritten = deque([unrecorded] if unrecorded else [])
+        self._unwritten = deque([] if recorded else [line])
         self._lock, self._clock = threading.Lock(), time.perf_counter()
         self._unpruned: int | None = None
+        self._saved: int | None = None
         self._warned, self._told_diverged = 0, False
 
     def beat(self) -> None:
@@ -77,6 +92,23 @@ class Ledger:
     def restart_clock(self) -> None:
         """Leave the time since the last step out of the next step's."""
         self._clock = time.perf_counter()
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """Leave the time in this context out of the step's."""
+        clock, began = self._clock, time.perf_counter()
+        yield
+        self._clock = time.perf_counter() - (began - clock if self._clock == clock else 0)
+
+    def annotate(self, step: int, figures: Metrics) -> None:
+        """Add to the line of the latest step, or of a later one."""
+        with self._lock:
+            (self.latest if self.latest.get("step") == step else self._figures.setdefault(step, {})).update(figures)
+
+    def checkpoint_of(self, step: int) -> Path | None:
+        """Waits for any save. None if the step has no checkpoint."""
+        self._saver.wait()
+        return self._saver.store.checkpoints / checkpoint_name(step) if step in (self.first, self._saved) else None
 
     def add(self, step: int, pending: PendingStep) -> None:
         self._pending.append((step, pending))
@@ -93,7 +125,8 @@ class Ledger:
                 if self._pending and self._pending[0][0] == step:
                     self._pending.popleft()
                     counts = {"tokens": self._job.plan.tokens_through(step), "step_seconds": now - self._clock}
-                    self.latest, self._clock = outcome.metrics | counts, now
+                    self.latest, self._clock = outcome.metrics | counts | self._figures.pop(step, {}), now
+                    self.step_metrics = outcome.metrics.keys()
                     self._seconds += counts["step_seconds"]
                     self.stopping |= outcome.wishes >= STOP
                     self.save_wanted |= bool(outcome.wishes & SAVE)
@@ -105,13 +138,13 @@ class Ledger:
         """Start to save the latest step. After the `last`, nothing changes the weights."""
         line, self.save_wanted = dict(self.latest), False
         # Weights that give no finite loss must not be the ones that a resume finds.
-        if not line or line["step"] == self._first or line["loss"] is None:
+        if not line or line["step"] == self.first or line["loss"] is None:
             return
         self._write(line["step"] - 1)
         self._saver.wait()
         self._prune_when_proven()
         self._saver.save(line["step"], lambda: self._snapshot(line, copy=not last))
-        self._unpruned = line["step"]
+        self._unpruned = self._saved = line["step"]
 
     def record(self, *, last: bool = False) -> None:
         """Pass on the lines that were read. Raises if the run cannot go on, or would go on unprotected."""
@@ -138,7 +171,7 @@ class Ledger:
         # The newest weights may be what made a run fail.
         if not failed:
             self._saver.prune(self._retention()).result()
-        return step > self._first and self.latest["loss"] is not None
+        return step > self.first and self.latest["loss"] is not None
 
     def sum_up(self) -> None:
         """Say all that is left to say."""
@@ -184,8 +217,15 @@ class Ledger:
         return Retention(settings.keep, self.health.good_through, settings.keep_every, settings.keep_best)
 
     def _snapshot(self, line: Metrics, *, copy: bool) -> Snapshot:
+        snapshot = Snapshot.take(self.state_of(line), self._job.shards_to_save, copy=copy)
+        if self.position.step != line["step"]:
+            raise RunError("the next step changed the weights while they were being copied")
+        return snapshot
+
+    def state_of(self, line: Metrics) -> State:
+        """What a checkpoint of the line's step records."""
         job, plan = self._job, self._job.plan
-        state = State(
+        return State(
             step=line["step"],
             run_id=self._run_id,
             shape=plan.shape,
@@ -202,8 +242,5 @@ class Ledger:
             written=plan.recipe.written(),
             progress=plan.progress(line["step"], self._seconds),
             parent=plan.parent,
+            callbacks=self.callbacks.to_save(line["step"]),
         )
-        snapshot = Snapshot.take(state, job.shards_to_save, copy=copy)
-        if self.position.step != state.step:
-            raise RunError("the next step changed the weights while they were being copied")
-        return snapshot

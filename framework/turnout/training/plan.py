@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 
+from turnout.base.errors import UserError
 from turnout.base.hardware import Device, World
 from turnout.checkpoints.format import Checkpoint
 from turnout.checkpoints.lineage import Parent, Progress
 from turnout.checkpoints.pretrained import Pretrained
+from turnout.contracts.callback import RunOutline
 from turnout.contracts.loss import LossBuilder
 from turnout.contracts.mesh import Layout
 from turnout.contracts.mixin import MixinBuilder
@@ -75,6 +77,18 @@ class Plan:
             return frozenset()
         frozen = frozenset(name for name, _ in model.named_parameters() if self.tuning.freezes(name))
         return frozen - adapter_parameters(model)
+
+    def evaluates(self, step: int) -> bool:
+        """Whether a step's line has a `val_loss`."""
+        settings = self.recipe.settings
+        due = step == settings.train.steps or (settings.eval.every > 0 and step % settings.eval.every == 0)
+        return due and bool(self.data.validation)
+
+    @cached_property
+    def outline(self) -> RunOutline:
+        names = ("val_loss", *(f"val_loss/{name}" for name in self.data.validation_sets))
+        steps = self.recipe.settings.train.steps
+        return RunOutline(steps, self.shape, self.data.tokenizer, names if self.data.validation else ())
 
     @property
     def needs_dropout_keys(self) -> bool:
@@ -212,7 +226,13 @@ def make_plan(
             "applies the cap. Choose a built-in loss, or use `head.logits` and set `applies_cap = True`.",
         )
     layout = recipe.mesh.options.layout(world, shape, recipe.block.options.split(shape))
-    return Plan(recipe, world, device, precision, mixin, shape, layout, data, origin, parent)
+    plan = Plan(recipe, world, device, precision, mixin, shape, layout, data, origin, parent)
+    for callback in recipe.callbacks if data.train else ():
+        try:
+            callback.options.check(plan.outline)
+        except UserError as error:
+            raise recipe.error("callbacks", f"{callback.name}: {error}") from error
+    return plan
 
 
 def _with_new_tokens(origin: Pretrained | None, data: Data, shape: ModelShape) -> list[str]:

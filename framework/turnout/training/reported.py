@@ -10,6 +10,11 @@ from turnout.model.terms import Terms
 _TAKEN = frozenset({"step", "tokens", "loss", "grad_norm", "lr", "skipped", "loss_scale", "step_seconds", "val_loss"})
 
 
+def is_taken(name: str) -> bool:
+    """Whether a name is one of the core's own metrics."""
+    return name.partition("/")[0] in _TAKEN
+
+
 class ReportedTerms:
     """The stages of a pipeline may give different names, so the ranks agree on one list at a launch's first step."""
 
@@ -22,7 +27,7 @@ class ReportedTerms:
         sums = self._terms.take()
         if self._names is None:
             self._names = sorted({name for names in from_all_ranks(list(sums)) for name in names})
-            if taken := [name for name in self._names if name.partition("/")[0] in _TAKEN]:
+            if taken := list(filter(is_taken, self._names)):
                 raise UserError(
                     f"A block or loss returns the term '{min(taken)}', a name that the metrics have. Rename it."
                 )

@@ -41,11 +41,11 @@ class PendingStep:
 
 
 def train_step(
-    job: Job, step: int, batch: Batch, wishes: int = 0, updating: Callable[[], None] = lambda: None
+    job: Job, step: int, batch: Batch, wishes: int = 0, updating: Callable[[list[Tensor]], None] = lambda grads: None
 ) -> PendingStep:
     """Run a step on this data rank's samples. `wishes` ride along on the step's reduction, so all ranks hear them.
 
-    Nothing writes to the weights before `updating` is called.
+    Nothing writes to the weights before `updating` is called, with the gradients.
     """
     plan, optimizer = job.plan, job.optimizer
     recipe = plan.recipe
@@ -64,7 +64,7 @@ def train_step(
         torch.stack([share, optimizer.squared_norm(grads), torch.full_like(share, wishes), *terms.values()])
     )
     loss_sum, squared_norm, all_wishes, *term_sums = sums
-    updating()
+    updating(grads)
     grad_norm, skipped = optimizer.step(grads, squared_norm, lr)
     figures = {name: total / tokens for name, total in zip(terms, term_sums, strict=True)} | job.tallies.close(skipped)
     numbers = [loss_sum / tokens, grad_norm, skipped, all_wishes, *figures.values()]

@@ -40,6 +40,12 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path_factory, monkeypatch):
+    """The cache knows its entries by their input, so it would hide a change to the code that makes them."""
+    monkeypatch.setenv("TURNOUT_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
 def documents(train, *overrides):
     """Each document's ids, and whether each has a loss."""
     stream = opened(train, *overrides, seq_len=512).train[0].stream

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from turnout.commands.check.inspection import inspect_run
 from turnout.commands.check.preflight import Preflight
+from turnout.recipe.objects import Settings, as_text
 from turnout.training.inheritance import load_run_recipe
 
 
 def check(
-    recipe: str | Path,
-    *overrides: str,
+    recipe: str | Path | Settings,
+    *overrides: str | Settings,
     nodes: int = 1,
     nproc: int = 1,
     gpu: str | None = None,
@@ -21,4 +22,4 @@ def check(
 
     `gpu` names a card, and `memory` is in GiB for each rank. What is not given is as on this machine.
     """
-    return inspect_run(load_run_recipe(recipe, overrides), nodes, nproc, gpu, memory)
+    return inspect_run(load_run_recipe(*as_text(recipe, overrides)), nodes, nproc, gpu, memory)
