@@ -1,29 +1,13 @@
 // Whole matrix multiplications. Each thread takes a rectangle of the output, packs a block of the right matrix that
 // fits its L2 cache, and streams the left matrix's rows past it.
+#include "matmul.h"
+
 #include <vector>
 
 #include "runtime.h"
 #include "tile.h"
 
 namespace {
-
-// One of the strides is 1.
-struct Matrix {
-  Floats data;
-  Index row_stride, column_stride;
-
-  template <class T>
-  const T* at(Index row, Index column) const {
-    return data.as<T>() + row * row_stride + column * column_stride;
-  }
-};
-
-// `out = left @ right + bias`, or `out += left @ right`. `out` is contiguous.
-struct Matmul {
-  Matrix left, right;
-  Floats bias, out;
-  Index rows, columns, depth, accumulate;
-};
 
 // The size and the depth of a packed block. Processors with AVX-512 have at least 1 MiB of L2 cache, and others half.
 constexpr Index BLOCK_WORDS = (LANES == 16 ? 384 : 192) * 1024 / sizeof(Word), MOST_WORDS = 384;
@@ -216,6 +200,8 @@ void dot_products(const Matmul& p, Index begin, Index end) {
   }
 }
 
+}  // namespace
+
 void matmul(const Matmul& p) {
   if (!p.rows || !p.columns) return;
   if (!p.depth || (p.rows <= FEW_ROWS && p.left.column_stride == 1 && p.right.row_stride == 1)) {
@@ -256,6 +242,8 @@ void matmul(const Matmul& p) {
     }
   });
 }
+
+namespace {
 
 // A projection of (rows, inputs) by an (outputs, inputs) weight.
 struct Linear {

@@ -20,9 +20,16 @@ struct ThreadPool {
 };
 inline ThreadPool thread_pool;
 
+// While one of these lives, the kernels that this thread calls keep to it. A task can then be a whole matmul.
+struct OneThread {
+  static inline thread_local bool active = false;
+  OneThread() { active = true; }
+  ~OneThread() { active = false; }
+};
+
 inline Index thread_count() {
   uint32_t threads = 1;
-  thread_pool.count(&threads);
+  if (!OneThread::active) thread_pool.count(&threads);
   return threads;
 }
 

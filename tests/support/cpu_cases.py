@@ -16,6 +16,8 @@ from turnout.api import (
     AdamRates,
     AdamState,
     DropoutSite,
+    ExpertWeights,
+    Kernels,
     Mask,
     NormWeights,
     Projection,
@@ -166,6 +168,34 @@ def mlp(draw, dtype):
     )
 
 
+def routed(draw, dtype):
+    experts, options = draw.size(70), (draw.choice(["softmax", "sigmoid"]), draw.random() < 0.5)
+    active, bias = draw.size(min(experts, 9)), draw.maybe(draw.normal(experts, dtype=dtype) / experts)
+
+    def call(kernels, logits):
+        chosen, weights, shares, lse = kernels.route(logits, active, *options, bias)
+        return torch.cat([chosen, weights, shares, lse[..., None]], dim=-1)
+
+    compare_method(draw, call, [2 * draw.normal(draw.size(3), draw.size(30), experts)], torch.float32)
+
+
+def mixture(draw, dtype):
+    """Some experts are busy and some idle, and a token may name one twice."""
+    experts, tokens, active, width, hidden = draw.size(24), draw.size(90, least=2) - 2, *map(draw.size, (4, 40, 70))
+    chosen = torch.minimum(*draw.integers(experts, 2, tokens, active))
+    kind, fused = draw.choice(["gelu", "gelu_tanh", "swiglu", "geglu", "relu2"]), draw.random() < 0.6
+    assert all(map(torch.equal, groups := CPU.group(chosen, experts), REFERENCE.group(chosen, experts)))
+
+    def call(kernels, x, weights, up, down, gate):
+        method = kernels.experts if fused else partial(Kernels.experts, kernels)
+        return method(x, weights, groups, ExpertWeights(up, gate, down), kind)
+
+    sizes = (hidden, width), (width, hidden), (hidden, width)
+    up, down, gate = (draw.normal(experts, *size, dtype=dtype) / size[1] ** 0.5 for size in sizes)
+    inputs = draw.normal(tokens, width, dtype=dtype), draw.maybe(draw.normal(tokens, active) / active)
+    compare_method(draw, call, [*inputs, up, down, gate if kind in GATED else None], dtype)
+
+
 def rotary(draw, dtype):
     qkv = draw.normal(draw.size(3), draw.size(30), draw.size(3), 2 + draw.size(3), 2 * draw.size(40), dtype=dtype)
     size = draw.choice([qkv.shape[-1], 2 * draw.size(qkv.shape[-1] // 2)])
@@ -269,7 +299,7 @@ def update(draw, _):
             assert_close(actual, wanted.double(), torch.float32, floor=1)
 
 
-CASES = (add_norm, activate, mlp, rotary, projection, matmul, attend, attend_packed, score, update)
+CASES = (add_norm, activate, mlp, rotary, projection, matmul, attend, attend_packed, score, update, routed, mixture)
 
 
 def run_case(case, seed):

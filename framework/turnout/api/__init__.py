@@ -117,7 +117,7 @@ from turnout.model.experts import (
     experts_to_deal,
     split_experts,
 )
-from turnout.model.functions import dropout_mask, gradient_dtype, rotary_angles, rotate, widen
+from turnout.model.functions import dropout_mask, gradient_dtype, matmul_dtype, rotary_angles, rotate, widen
 from turnout.model.gpt import GPT
 from turnout.model.initial import give_memory
 from turnout.model.kernels import (
@@ -286,6 +286,7 @@ __all__ = [
     "is_side_file",
     "list_files",
     "load_tokenizer",
+    "matmul_dtype",
     "named_key",
     "on_host",
     "on_tensor",

@@ -93,6 +93,11 @@ class Kernels(Options):
         """What the run's header says beside their name, such as an instruction set."""
         return ""
 
+    @property
+    def left_out(self) -> tuple[str, ...]:
+        """The operations that they override, and yet leave to the reference on their device. The header says so."""
+        return ()
+
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """`F.linear`, in autocast's dtype where that is on."""
         return F.linear(x, weight, bias)
@@ -147,8 +152,8 @@ class Kernels(Options):
         """Sort the (tokens, active) numbers of the tokens' experts."""
         in_order, pairs = chosen.flatten().long().sort(stable=True)
         places = torch.empty_like(pairs).scatter_(0, pairs, torch.arange(len(pairs), device=pairs.device))
-        ends = torch.searchsorted(in_order, torch.arange(experts, device=pairs.device), right=True)
-        return Groups(ends, pairs, places.view(chosen.shape))
+        sizes = pairs.new_zeros(experts).scatter_add_(0, in_order, torch.ones_like(pairs))
+        return Groups(sizes.cumsum(0), pairs, places.view(chosen.shape))
 
     def gather_rows(self, x: Tensor, groups: Groups) -> Tensor:
         """(tokens, width) to the groups' (tokens * active, width) rows, in autocast's dtype where that is on."""
@@ -254,10 +259,6 @@ class Kernels(Options):
     @classmethod
     def overrides(cls, operation: str) -> bool:
         return getattr(cls, operation) is not getattr(Kernels, operation)
-
-    def serves(self, operation: str) -> bool:
-        """Whether their own version of an operation runs on the device that they were resolved for."""
-        return self.overrides(operation)
 
 
 def _normalized(scores: Tensor) -> Tensor:

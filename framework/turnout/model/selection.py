@@ -49,5 +49,5 @@ class WithKernels(Resolvable):
     def kernels_in_use(self) -> dict[str, str]:
         name, kernels, remark = self._selection
         label = f"{name} ({remark})" if remark else name
-        some = any(map(kernels.serves, self.operations))
-        return {key: label if kernels.serves(key) or not some else "reference" for key in self.operations}
+        own = {key for key in self.operations if kernels.overrides(key) and key not in kernels.left_out}
+        return {key: label if key in own or not own else "reference" for key in self.operations}

@@ -12,11 +12,23 @@ from turnout.contracts.attention import Attention
 from turnout.contracts.batch import IGNORE, Context, Mask
 from turnout.contracts.loss import Head
 from turnout.contracts.shape import GATED
-from turnout.model.kernels import ActivationKind, AdamRates, AdamState, DropoutSite, Kernels, NormWeights, Projection
+from turnout.model.functions import widen
+from turnout.model.kernels import (
+    REFERENCE,
+    ActivationKind,
+    AdamRates,
+    AdamState,
+    DropoutSite,
+    Kernels,
+    NormWeights,
+    Projection,
+)
 from turnout.model.layers import Rotary
+from turnout.model.routing import ExpertWeights, Groups, Scoring
 from turnout.testing.fixtures import noise, small_shape
 
 _BATCH, _LENGTH, _WIDTH, _HIDDEN, _HEAD = 3, 13, 37, 45, 24
+_EXPERTS = 7
 _YARN = {"type": "yarn", "factor": 4.0, "original_length": 16}
 
 Calls = Iterator[tuple[str, Any]]
@@ -109,6 +121,60 @@ def _mlp(kernels: Kernels, make: Inputs) -> Calls:
         yield f"{kind}, bias={bias}", kernels.mlp(make.rows(wide=True), up, gate, down, kind)
 
 
+def _route(kernels: Kernels, make: Inputs) -> Calls:
+    for scoring, renormalize, biased in product(get_args(Scoring), (True, False), (True, False)):
+        # Rounded logits would have ties, which a bias could break either way.
+        logits = widen(make.rows(_EXPERTS)) + noise(_BATCH, _LENGTH, _EXPERTS).to(make.device)
+        bias = make(_EXPERTS, wide=True, scale=0.2).detach() if biased else None
+        yield (
+            f"{scoring}, renormalize={renormalize}, bias={biased}",
+            kernels.route(logits, 3, scoring, renormalize, bias),
+        )
+
+
+def _chosen(make: Inputs) -> Tensor:
+    """Three experts for each token. The first expert and the last get none."""
+    return (1 + noise(_LENGTH, _EXPERTS - 2).argsort()[:, :3]).to(make.device)
+
+
+def _groups(make: Inputs) -> Groups:
+    return REFERENCE.group(_chosen(make), _EXPERTS)
+
+
+def _weights(make: Inputs) -> Iterator[tuple[str, Tensor | None]]:
+    yield "no weights", None
+    yield "weights", make(_LENGTH, 3, wide=True)
+
+
+def _group(kernels: Kernels, make: Inputs) -> Calls:
+    yield "experts without tokens", kernels.group(_chosen(make), _EXPERTS)
+
+
+def _gather_rows(kernels: Kernels, make: Inputs) -> Calls:
+    yield "three experts a token", kernels.gather_rows(make(_LENGTH, _WIDTH, wide=True), _groups(make))
+
+
+def _grouped_linear(kernels: Kernels, make: Inputs) -> Calls:
+    rows, weight = make(3 * _LENGTH, _WIDTH), make(_EXPERTS, _HIDDEN, _WIDTH, wide=True, scale=0.2)
+    yield "experts without tokens", kernels.grouped_linear(rows, weight, _groups(make).ends)
+
+
+def _combine_rows(kernels: Kernels, make: Inputs) -> Calls:
+    for name, weights in _weights(make):
+        yield name, kernels.combine_rows(make(3 * _LENGTH, _WIDTH), weights, _groups(make))
+
+
+def _experts(kernels: Kernels, make: Inputs) -> Calls:
+    for kind in get_args(ActivationKind):
+        up, gate, down = (
+            make(_EXPERTS, *sizes, wide=True, scale=0.2) for sizes in [(_HIDDEN, _WIDTH)] * 2 + [(_WIDTH, _HIDDEN)]
+        )
+        matrices = ExpertWeights(up, gate if kind in GATED else None, down)
+        for name, weights in _weights(make):
+            x = make(_LENGTH, _WIDTH, wide=True)
+            yield f"{kind}, {name}", kernels.experts(x, weights, _groups(make), matrices, kind)
+
+
 def _rotations(make: Inputs) -> Iterator[tuple[str, Any]]:
     for settings in ({"rope_theta": 500.0}, {"rope_fraction": 0.5, "rope_scaling": _YARN}):
         rotary = Rotary(small_shape(d_model=4 * _HEAD, positions="rope", **settings)).to(make.device)
@@ -195,5 +261,6 @@ OPERATIONS: dict[str, Callable[[Kernels, Inputs], Calls]] = {
     for calls in (
         *(_linear, _norm, _dropout, _add, _add_norm, _activate, _mlp, _rope, _normed_heads, _self_attention),
         *(_attention_backend, _matmul, _logsumexp, _cross_entropy, _adamw),
+        *(_route, _group, _gather_rows, _grouped_linear, _combine_rows, _experts),
     )
 }

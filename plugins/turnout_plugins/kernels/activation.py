@@ -14,6 +14,11 @@ KINDS = {"gelu": 0, "gelu_tanh": 1, "swiglu": 2, "relu2": 3, "geglu": 4}
 """As csrc/common/activation.h numbers them."""
 
 
+def require_gate(gate: Tensor | None, kind: int) -> None:
+    if (gate is None) == (kind in (KINDS["swiglu"], KINDS["geglu"])):
+        raise ValueError("SwiGLU and GeGLU take a gate, and no other activation does")
+
+
 @op("activate(Tensor up, Tensor? gate, Tensor? bias, int kind) -> Tensor")
 def activate(up: Tensor, gate: Tensor | None, bias: Tensor | None, kind: int) -> Tensor:
     """The activation of (..., width) inputs."""

@@ -4,8 +4,6 @@ from importlib import import_module
 from typing import Self
 
 import torch
-from pydantic import Field
-from pydantic.json_schema import SkipJsonSchema
 from torch import Tensor
 
 from turnout.api import (
@@ -18,26 +16,25 @@ from turnout.api import (
     Device,
     DropoutSite,
     Head,
-    Kernels,
     NormWeights,
     Precision,
     Projection,
     Recorder,
     Rotation,
+    matmul_dtype,
 )
 from turnout_plugins.kernels import adamw, cross_entropy, linear
 from turnout_plugins.kernels.activation import KINDS, Activate, ActivateAndProject
 from turnout_plugins.kernels.attention import NativeAttention
 from turnout_plugins.kernels.cpu.recording import record
+from turnout_plugins.kernels.native_experts import ExpertKernels
 from turnout_plugins.kernels.norm import Add, AddNorm, Normalize
+from turnout_plugins.kernels.op import cast
 from turnout_plugins.kernels.rope import Heads, Rotate, SplitHeads, SplitNormedHeads, fuses_norms
-from turnout_plugins.kernels.support import Support
 
 
-class Native(Kernels):
+class Native(ExpertKernels):
     """Turnout's C++ and CUDA kernels, compiled at their first use."""
-
-    support: SkipJsonSchema[Support] = Field(Support(), exclude=True)
 
     def resolve(self, device: Device, precision: Precision) -> Self:
         support = import_module(f"{__package__}.{device.type}").load(device, precision)
@@ -48,8 +45,8 @@ class Native(Kernels):
         return self.support.variant
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        dtype = _matmul_dtype(x)
-        inputs = _cast(x, dtype), _cast(weight, dtype), _cast(bias, dtype)
+        dtype = matmul_dtype(x)
+        inputs = cast(x, dtype), cast(weight, dtype), cast(bias, dtype)
         out: Tensor = linear.Project.apply(*inputs, dtype in self.support.tiled)
         return out
 
@@ -88,15 +85,15 @@ class Native(Kernels):
     def activate(self, up: Tensor, gate: Tensor | None, kind: ActivationKind) -> Tensor:
         if not self._takes(up):
             return super().activate(up, gate, kind)
-        hidden: Tensor = Activate.apply(up.contiguous(), _cast(gate, up.dtype), KINDS[kind])
+        hidden: Tensor = Activate.apply(up.contiguous(), cast(gate, up.dtype), KINDS[kind])
         return hidden
 
     def mlp(self, x: Tensor, up: Projection, gate: Projection | None, down: Projection, kind: ActivationKind) -> Tensor:
-        dtype = _matmul_dtype(x)
-        x = _cast(x, dtype)
+        dtype = matmul_dtype(x)
+        x = cast(x, dtype)
         # The activation's kernel adds the first bias, since its backward pass can sum that gradient for nothing.
         inputs = self.linear(x, up.weight), None if gate is None else self.linear(x, *gate), up.bias
-        weights = _cast(down.weight, dtype), _cast(down.bias, dtype)
+        weights = cast(down.weight, dtype), cast(down.bias, dtype)
         out: Tensor = ActivateAndProject.apply(*inputs, *weights, KINDS[kind], dtype in self.support.tiled)
         return out
 
@@ -144,12 +141,7 @@ def _angles(rotation: Rotation | None) -> tuple[Tensor | None, Tensor | None, fl
     return (None, None, 1.0) if rotation is None else (rotation.positions.contiguous(), *rotation[1:])
 
 
-def _matmul_dtype(x: Tensor) -> torch.dtype:
-    """Autocast does not reach inside an op, so its rule is applied here."""
-    device = "cpu" if x.is_cpu else x.device.type
-    narrowed = torch.is_autocast_enabled(device) and x.dtype != torch.float64
-    return torch.get_autocast_dtype(device) if narrowed else x.dtype
+class NativeRouting(Native):
+    """`native`, with the CUDA kernels that route tokens to experts. They have not yet run on a GPU."""
 
-
-def _cast[Maybe: (Tensor, Tensor | None)](x: Maybe, dtype: torch.dtype) -> Maybe:
-    return x if x is None else (x if x.dtype == dtype else x.to(dtype)).contiguous()
+    routes_on_gpu = True

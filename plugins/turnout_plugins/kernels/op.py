@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, Concatenate
 
 import torch
+from torch import Tensor
 
 _LIBRARY = torch.library.Library("turnout", "FRAGMENT")
 _allocators: dict[Any, Any] = {}
@@ -39,3 +40,8 @@ def implement[**Arguments, Outputs](
         return outputs
 
     library.impl(defined, kernel)
+
+
+def cast[Maybe: (Tensor, Tensor | None)](x: Maybe, dtype: torch.dtype) -> Maybe:
+    """As an op takes it: contiguous, and in this dtype."""
+    return x if x is None else (x if x.dtype == dtype else x.to(dtype)).contiguous()

@@ -22,6 +22,7 @@ float exp2f(float), expm1f(float), logf(float), log1pf(float), sqrtf(float), fab
 float fmaxf(float, float), fminf(float, float), ldexpf(float, int), fmaf(float, float, float);
 }
 
+#define __trap __builtin_trap
 #define __sinf __builtin_sinf
 #define __cosf __builtin_cosf
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }

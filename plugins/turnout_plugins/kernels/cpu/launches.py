@@ -12,6 +12,7 @@ from turnout.api import IGNORE
 from turnout_plugins.kernels import activation, adamw, attention, cross_entropy, linear, norm, rope
 from turnout_plugins.kernels.adamw import Tensors
 from turnout_plugins.kernels.attention import Attended
+from turnout_plugins.kernels.cpu.experts import ExpertLaunches
 from turnout_plugins.kernels.cpu.library import Library, address
 from turnout_plugins.kernels.norm import Four, Maybe
 from turnout_plugins.kernels.op import implement
@@ -40,6 +41,7 @@ class Launches:
         implement(device, attention.packed_attention_backward, self.packed_attention_backward)
         implement(device, cross_entropy.cross_entropy, self.cross_entropy)
         implement(device, adamw.adamw, self.adamw)
+        ExpertLaunches(self.library).register(device)
 
     # fmt: off
     def add_norm(
@@ -71,8 +73,7 @@ class Launches:
     # fmt: on
 
     def activate(self, hidden: Tensor, /, up: Tensor, gate: Maybe, bias: Maybe, kind: int) -> None:
-        if (gate is None) == (kind in (activation.KINDS["swiglu"], activation.KINDS["geglu"])):
-            raise ValueError("SwiGLU and GeGLU take a gate, and no other activation does")
+        activation.require_gate(gate, kind)
         _require_one_dtype(up, gate)
         _require_shape(up.shape, gate)
         _require_shape((up.shape[-1],), bias)

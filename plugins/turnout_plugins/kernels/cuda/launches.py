@@ -24,6 +24,7 @@ from turnout_plugins.kernels.cuda.grid import (
     threads_for,
 )
 from turnout_plugins.kernels.cuda.program import Argument, address
+from turnout_plugins.kernels.cuda.routing import RoutingLaunches
 from turnout_plugins.kernels.norm import Four, Maybe
 from turnout_plugins.kernels.op import implement
 from turnout_plugins.kernels.rope import Heads
@@ -52,6 +53,7 @@ class Launches:
         implement(device, rope.join_normed_heads, self.join_normed_heads)
         implement(device, cross_entropy.cross_entropy, self.cross_entropy)
         implement(device, adamw.adamw, self.adamw)
+        RoutingLaunches(self.machine).register(device)
 
     # fmt: off
     def add_norm(
