@@ -39,7 +39,8 @@ def test_a_trace_has_the_chosen_steps_alone(recipe):
     run = train(recipe, "callbacks={name: profile, steps: [2, 4, 5, 7, 8]}", "train.stop_at=7").run_dir
     traces = {path.name: json.loads(path.read_text())["traceEvents"] for path in (run / "profile").iterdir()}
     updates = {name: sum(event.get("name") == "turnout::adamw" for event in events) for name, events in traces.items()}
-    assert updates == {"step-000002.json": 1, "step-000004.json": 2, "step-000007.json": 1}
+    # A step updates the matrices, and then the vectors.
+    assert updates == {"step-000002.json": 2, "step-000004.json": 4, "step-000007.json": 2}
 
 
 class Scripted(Callback):

@@ -212,8 +212,8 @@ def test_a_failure_leaves_nothing_behind(tmp_path, corpus):
 
 def test_a_newer_format_is_refused(tmp_path, corpus):
     prepare([corpus], tmp_path / "out")
-    (tmp_path / "out/prepared.json").write_text(json.dumps({"version": 3}))
-    with pytest.raises(UserError, match="format version 3"):
+    (tmp_path / "out/prepared.json").write_text(json.dumps({"version": 4}))
+    with pytest.raises(UserError, match="format version 4"):
         opened(tmp_path / "out")
 
 

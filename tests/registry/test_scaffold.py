@@ -24,7 +24,8 @@ def test_new_packages_install_pass_their_tests_and_train_together(tmp_path, reci
         text=True,
     )
     assert f"{2 * len(KINDS)} passed" in tests.stdout, tests.stdout
-    parts = [f"{kind}=my-{kind}" for kind in KINDS if kind not in ("architecture", "adapter")]
+    parts = [f"{kind}=my-{kind}" for kind in KINDS if kind not in ("architecture", "adapter", "callback")]
+    parts.append("callbacks=my-callback")
     turnout("train", recipe, *parts, "train.steps=20", "--nproc", 2, env=site)
     assert losses(tmp_path / "run")[-1] < losses(tmp_path / "run")[0] - 1
 

@@ -184,7 +184,8 @@ def mixture(draw, dtype):
     experts, tokens, active, width, hidden = draw.size(24), draw.size(90, least=2) - 2, *map(draw.size, (4, 40, 70))
     chosen = torch.minimum(*draw.integers(experts, 2, tokens, active))
     kind, fused = draw.choice(["gelu", "gelu_tanh", "swiglu", "geglu", "relu2"]), draw.random() < 0.6
-    assert all(map(torch.equal, groups := CPU.group(chosen, experts), REFERENCE.group(chosen, experts)))
+    groups = CPU.group(chosen, experts)
+    assert all(map(torch.equal, groups, REFERENCE.group(chosen, experts)))
 
     def call(kernels, x, weights, up, down, gate):
         method = kernels.experts if fused else partial(Kernels.experts, kernels)

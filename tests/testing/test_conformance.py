@@ -18,8 +18,10 @@ from turnout_plugins.losses.plain import cross_entropy
 BUILT_INS = [
     (offer.kind, offer.qualified_name)
     for offer in Registry.installed().offers
-    if offer.plugin == "turnout" and offer.kind not in ("source", "logger")
+    if offer.plugin == "turnout" and offer.kind not in ("source", "logger") and offer.component.name != "tasks"
 ]
+"""Those that need no file and no service."""
+QUICKER = {"turnout/samples": ["max_tokens=3"]}
 FAULTS = {
     f"{module.__name__.rpartition('.')[2]}: {name}": fault
     for module in (adapters, architectures, blocks, kernels, losses, meshes, optimizers, others)
@@ -39,7 +41,7 @@ def problems(component, lab):
 
 @pytest.mark.parametrize(("kind", "name"), BUILT_INS)
 def test_every_built_in_conforms(kind, name, lab):
-    assert problems(load_component(kind, name), lab) == []
+    assert problems(load_component(kind, name, *QUICKER.get(name, ())), lab) == []
 
 
 @pytest.mark.parametrize("options", ["cp=2", "tp=2", "pp=2"])

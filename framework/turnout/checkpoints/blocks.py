@@ -51,6 +51,8 @@ def computes_alike(one: BlockBuilder, other: BlockBuilder, shape: ModelShape) ->
     """Whether two blocks have the same parameters and results. If nothing says so, both are run at a small width."""
     if one.layout == other.layout == STANDARD_LAYOUT:
         return True
+    if type(one) is type(other) and (stated := one.mathematics(shape)) is not None:
+        return stated == other.mathematics(shape)
     if type(one) is type(other) and without_kernels(one.model_dump()) == without_kernels(other.model_dump()):
         return True
     if one.logit_cap() != other.logit_cap():

@@ -28,7 +28,7 @@ def merged(model: Pretrained, registry: Registry) -> Pretrained:
     @lru_cache(maxsize=1)  # An export reads a weight in several pieces.
     def projection(name: str) -> Mapping[str, Tensor | None]:
         target = targets[name]
-        weight = read_whole(model, f"{name}.weight", (target.outputs, target.inputs))
+        weight = read_whole(model, f"{name}.weight", target.weight_shape)
         bias = read_whole(model, f"{name}.bias", (target.outputs,)) if target.bias else None
         return read_adapter(model, builder, target).merge(Projection(weight, bias))._asdict()
 

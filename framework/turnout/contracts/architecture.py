@@ -104,7 +104,8 @@ class Architecture(Options):
         "mlp.down": "mlp.down_proj",
     }
     """Its name within a layer for each module or parameter that the block may have. `[query]`, `[key]` and `[value]`
-    pick those rows of a packed projection. Entries with the same name are joined by rows, in this order."""
+    pick those rows of a packed projection. Entries with the same name are joined by rows, in this order. A name
+    with `{expert}` in it stands for one tensor for each matrix of a stack."""
     transposed: ClassVar[bool] = False
     """Whether a layer's matrices are stored as (inputs, outputs)."""
     unused: ClassVar[tuple[str, ...]] = (".rotary_emb.inv_freq",)

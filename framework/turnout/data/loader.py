@@ -86,8 +86,8 @@ def validation_batches(
     return _read_ahead(read, batches, rows, data.seq_len, device)
 
 
-def read_samples(data: Data, ids: NDArray[np.int64], positions: NDArray[np.int64]) -> Arrays:
-    """The training samples at these positions of the run's order. Those past `train.epochs` are padding."""
+def read_samples(data: Data, ids: NDArray[np.int64], positions: NDArray[np.int64] | int = 0) -> Arrays:
+    """These training samples. Those whose `positions` in the run's order lie past `train.epochs` are padding."""
     if not 0 <= ids.min() <= ids.max() < data.samples:
         raise RunError(f"The partitioner gave sample ids from {ids.min()} to {ids.max()}, of {data.samples} samples.")
     ids = ids if data.last_position is None else np.where(positions < data.last_position, ids, -1)

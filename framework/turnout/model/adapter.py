@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, NamedTuple
+from typing import Annotated, ClassVar, NamedTuple
 
 from pydantic import Field
 from torch import Tensor
@@ -50,6 +50,12 @@ class Target:
     bias: bool
     parts: tuple[ProjectionPart, ...]
     """Those that the recipe chose. An adapter leaves any other outputs as they are."""
+    experts: int | None = None
+    """If it is the stack of projections in an `Experts` layer, their number. Only `adapts_experts` brings such."""
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        return (self.outputs, self.inputs) if self.experts is None else (self.experts, self.outputs, self.inputs)
 
 
 class LowRank(NamedTuple):
@@ -74,6 +80,10 @@ class Adapter(Layer, ABC):
     def forward(self, project: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """(..., inputs) to (..., outputs). `project` is the frozen projection, and at first this must equal it."""
 
+    def grouped(self, project: Callable[[Tensor, Tensor], Tensor], rows: Tensor, ends: Tensor) -> Tensor:
+        """As `forward`, for a target that has experts. The arguments are those of `GroupedLinear`."""
+        raise NotImplementedError
+
     @abstractmethod
     def merge(self, projection: Projection) -> Projection:
         """The whole fp32 projection that computes alone what this one does with the adapter, without dropout."""
@@ -81,7 +91,8 @@ class Adapter(Layer, ABC):
     def split(self, axis: int) -> Mapping[str, int] | None:
         """The axis at which to cut each divided parameter, when tensor parallelism cuts the weight at `axis`.
 
-        That is 0 for its outputs and 1 for its inputs. None means that the adapter cannot be divided so.
+        That is 0 for its outputs and 1 for its inputs, or 1 and 2 with experts.
+        None means that the adapter cannot be divided so.
         """
         return None
 
@@ -97,6 +108,9 @@ class AdapterBuilder(Options):
     """Patterns of the projections to adapt, such as `query`, `value`, `mlp` or `blocks.1?`. By default, all."""
     also_train: Auto | Patterns = "auto"
     """Patterns of the model's own parameters that learn too. `auto` is the embeddings if the tokenizer gains ids."""
+
+    adapts_experts: ClassVar[bool] = False
+    """Whether it takes the projections of experts. The first axis of each parameter must then go over them."""
 
     @abstractmethod
     def build(self, target: Target) -> Adapter:

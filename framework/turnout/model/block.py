@@ -1,7 +1,7 @@
 """The contract of the `block` kind. A block gets the model's shape, its layer and an attention function."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 from pydantic import PrivateAttr
@@ -65,6 +65,17 @@ class BlockBuilder(WithKernels):
     def split(self, shape: ModelShape) -> Split | None:
         """How the block divides under tensor parallelism, if it can."""
         return None
+
+    def mathematics(self, shape: ModelShape) -> dict[str, Any] | None:
+        """The values that decide its parameters and logits, if some options bear only on training or mean the same.
+
+        Import and export then compare these, and take any `model` key among them from here and not from the shape.
+        """
+        return None
+
+    def remarks(self) -> Sequence[str]:
+        """What a user should know of these options when a run starts."""
+        return ()
 
     def logit_cap(self) -> float | None:
         """A soft bound on the model's logits, `cap * tanh(logits / cap)`, in training, evaluation and generation."""

@@ -13,6 +13,7 @@ from turnout.contracts.batch import Context
 from turnout.contracts.block import Output, Split
 from turnout.contracts.precision import Precision
 from turnout.model.adapter import Adapter, AdapterBuilder, InputDropout, ProjectionPart, Target
+from turnout.model.experts import GroupedLinear
 from turnout.model.kernels import Kernels
 from turnout.model.layers import Linear, use_kernels
 
@@ -50,11 +51,11 @@ class Tuning:
                 parameter.requires_grad_(False).data = parameter.data.to(used_dtype(parameter.ndim, precision))
         if self.adapter is None:
             return
-        for projection, target in list(_targets(model, self.adapter.targets)):
+        for projection, target in list(_targets(model, self.adapter.targets, self.adapter.adapts_experts)):
             adapter = self.adapter.build(target)
             use_kernels(adapter, kernels)
             projection.add_module(ADAPTER, adapter)
-            projection.forward = partial(_adapted, projection)  # type: ignore[method-assign]
+            projection.forward = partial(_adapted if target.experts is None else _adapted_groups, projection)
             for name, parameter in adapter.named_parameters(f"{target.name}.{ADAPTER}"):
                 parameter.requires_grad_(parameter.requires_grad and not matches(name, self.freeze))
         for block in model.get_submodule("blocks").children():
@@ -64,7 +65,8 @@ class Tuning:
     def check(self, model: nn.Module) -> None:
         """Refuse patterns that have had no effect on the whole model, and a model with nothing left to learn."""
         if self.adapter is not None:
-            parts = [_part_name(target.name, part) for _, target in _targets(model, ["*"]) for part in target.parts]
+            targets = _targets(model, ["*"], self.adapter.adapts_experts)
+            parts = [_part_name(target.name, part) for _, target in targets for part in target.parts]
             _require_matches("adapter.targets", self.adapter.targets, "projection", parts)
         names = [name for name, _ in model.named_parameters()]
         _require_matches("adapter.also_train", self.also_train, "parameter", names)
@@ -103,7 +105,7 @@ def cut_axes(block: nn.Module, split: Split) -> dict[str, int]:
     return axes
 
 
-def _targets(model: nn.Module, patterns: Sequence[str]) -> Iterator[tuple[nn.Linear, Target]]:
+def _targets(model: nn.Module, patterns: Sequence[str], experts: bool) -> Iterator[tuple[nn.Module, Target]]:
     """The blocks' projections that match."""
     inside = {part for adapter in adapters(model).values() for part in adapter.modules()}
     for name, module in model.get_submodule("blocks").named_modules(prefix="blocks"):
@@ -111,6 +113,9 @@ def _targets(model: nn.Module, patterns: Sequence[str]) -> Iterator[tuple[nn.Lin
             parts = tuple(part for part in _parts(module) if matches(_part_name(name, part), patterns))
             if parts and module not in inside:
                 yield module, Target(name, module.in_features, module.out_features, module.bias is not None, parts)
+        elif experts and isinstance(module, GroupedLinear) and matches(name, patterns):
+            whole = (ProjectionPart("", module.out_features),)
+            yield module, Target(name, module.in_features, module.out_features, False, whole, module.experts)
 
 
 def _multiplies_plainly(module: nn.Linear) -> bool:
@@ -141,6 +146,11 @@ def _require_matches(key: str, patterns: Sequence[str], kind: str, names: Sequen
 def _adapted(projection: nn.Module, x: Tensor) -> Tensor:
     # The compiler would tell one layer's bound method from another's, and compile each block anew.
     out: Tensor = getattr(projection, ADAPTER)(partial(type(projection).forward, projection), x)
+    return out
+
+
+def _adapted_groups(projection: nn.Module, rows: Tensor, ends: Tensor) -> Tensor:
+    out: Tensor = getattr(projection, ADAPTER).grouped(partial(type(projection).forward, projection), rows, ends)
     return out
 
 

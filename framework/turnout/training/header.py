@@ -54,6 +54,7 @@ def describe(plan: Plan, parameters: int) -> dict[str, str]:
 def remarks(plan: Plan) -> list[str]:
     """What a user might not expect of a plan."""
     notes = [*plan.data.notes, *plan.data.reading.repeats(plan.recipe.settings.train.steps)]
+    notes += plan.block.remarks()
     notes += (f"Warning: {failure}" for failure in plan.recipe.registry.failures)
     if unread := plan.unread_keys:
         notes.append(

@@ -23,7 +23,9 @@ class LoRA(AdapterBuilder):
     alpha: PositiveFloat | Auto = "auto"
     """The update is scaled by `alpha / rank`. `auto` is twice the rank."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """On the input of the low-rank update."""
+    """On the input of the low-rank update, except in experts."""
+
+    adapts_experts = True
 
     @field_validator("targets")
     @classmethod
@@ -39,11 +41,13 @@ class LowRankAdapter(Adapter):
 
     def __init__(self, target: Target, rank: int, scale: float, dropout: float) -> None:
         super().__init__(target)
-        self.scale, self.dropout = scale, InputDropout(dropout, target) if dropout else None
+        # An expert's rows are not in the order of the tokens, by which a mask goes.
+        self.scale, self.dropout = scale, InputDropout(dropout, target) if dropout and not target.experts else None
+        stack = target.weight_shape[:-2]
         self.initial: dict[str, Normal] = {}
         for a, b, part in ((*_names(part), part) for part in target.parts):
-            self.register_parameter(a, nn.Parameter(torch.empty(rank, target.inputs)))
-            self.register_parameter(b, nn.Parameter(torch.empty(part.outputs, rank)))
+            self.register_parameter(a, nn.Parameter(torch.empty(*stack, rank, target.inputs)))
+            self.register_parameter(b, nn.Parameter(torch.empty(*stack, part.outputs, rank)))
             # The variance of PEFT's uniform start, so that its learning rates carry over.
             self.initial |= {a: Normal(std=(3 * target.inputs) ** -0.5), b: Normal()}
 
@@ -51,13 +55,18 @@ class LowRankAdapter(Adapter):
         dropped = x if self.dropout is None else self.dropout(x)
         return add_low_rank(self.kernels, project, x, dropped, *self._factors(), self.scale)
 
+    def grouped(self, project: Callable[[Tensor, Tensor], Tensor], rows: Tensor, ends: Tensor) -> Tensor:
+        (a, b), multiply = self._factors(), self.kernels.grouped_linear
+        return project(rows, ends) + multiply(multiply(rows, a, ends) * self.scale, b, ends)
+
     def merge(self, projection: Projection) -> Projection:
-        a, b = self._factors()
-        return projection._replace(weight=projection.weight.addmm(b, a, alpha=self.scale))
+        (a, b), add = self._factors(), torch.baddbmm if self.target.experts else torch.addmm
+        return projection._replace(weight=add(projection.weight, b, a, alpha=self.scale))
 
     def split(self, axis: int) -> dict[str, int]:
         """B is cut with the outputs, and A with the inputs. The other is whole on each rank."""
-        return {_names(part)[1 - axis]: axis for part in self.target.parts}
+        inputs = axis == len(self.target.weight_shape) - 1
+        return {_names(part)[not inputs]: axis for part in self.target.parts}
 
     def low_rank(self) -> list[LowRank]:
         pairs = ((part, *_names(part)) for part in self.target.parts)

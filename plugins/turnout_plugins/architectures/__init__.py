@@ -25,3 +25,6 @@ def turnout_architecture() -> Iterable[Component]:
     yield _component("gpt_neox", "GPT-NeoX and Pythia", "gpt_neox:GPTNeoX")
     yield _component("olmo2", "OLMo 2", "olmo2:Olmo2")
     yield _component("gemma3_text", "Gemma 3, without vision", "gemma3:Gemma3Text")
+    yield _component("mixtral", "Mixtral", "sparse:Mixtral")
+    yield _component("qwen3_moe", "Qwen3 with experts", "sparse:Qwen3Moe")
+    yield _component("olmoe", "OLMoE", "sparse:Olmoe")

@@ -1,6 +1,6 @@
 """The standard block with a mixture of experts in place of its MLP."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
@@ -103,6 +103,21 @@ class Moe(Optimized):
     def width(self, d_mlp: int) -> int:
         """That of an expert."""
         return max(1, d_mlp // (self.active + self.shared)) if self.d_expert == "auto" else self.d_expert
+
+    def mathematics(self, shape: ModelShape) -> dict[str, Any]:
+        stated = self.model_dump(include={"experts", "active", "shared", "dense_layers", "scoring"})
+        stated |= {"d_expert": self._width(shape), "renormalize": self.renormalizes}
+        return stated | {"balancing_bias": self.balance == "bias", "d_mlp": shape.d_mlp if self.dense_layers else None}
+
+    def remarks(self) -> list[str]:
+        lacking = {
+            "a balancing bias": self.balance == "bias",
+            "shared experts": self.shared,
+            "sigmoid scores": self.scoring == "sigmoid",
+        }
+        if used := [feature for feature, present in lacking.items() if present]:
+            return [f"This model cannot be exported: mixtral, qwen3_moe and olmoe lack {' and '.join(used)}."]
+        return []
 
     def build(self, shape: ModelShape, layer: int, attention: Attention) -> nn.Module:
         if self.dense_layers >= shape.n_layers:

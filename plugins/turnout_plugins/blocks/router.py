@@ -61,8 +61,8 @@ class Router(Tallying):
         return chosen.new_zeros((len(chosen), len(self.tally))).scatter_add_(1, chosen.flatten(1), ones)
 
     def advance(self, total: Tensor, weights: Mapping[str, Weight], skipped: Tensor) -> None:
-        """Raise the bias of each expert that had less than an even share, and lower the others'."""
-        if (bias := weights.get("balancing_bias")) is not None:
+        """Raise the bias of each expert that had less than its share, and lower the others', unless frozen."""
+        if (bias := weights.get("balancing_bias")) is not None and weights["weight"].trainable:
             moves = (total.sum() - len(total) * total).sign().float()
             # Only differences matter, and a bias that stays near zero loses least in 16 bits.
             bias.values.add_(bias.part((moves - moves.mean()) * ~skipped), alpha=self.balance.bias_rate)

@@ -88,7 +88,7 @@ def export_config(
         try:
             if _is_for(architecture, block, registry):
                 padded.append(write_config(architecture, shape, block, imported, registry))
-                if not _differences(shape, padded[-1].shape):
+                if not _differences(shape, padded[-1].shape, block.options):
                     return padded[-1]
         except UserError as error:
             reasons.append(f"  {architecture.model_type}: {error}")
@@ -126,11 +126,14 @@ def write_config(
         drafts = [unsaid | kept | changed, kept | unsaid | changed]
     for draft in drafts:
         described = describe(architecture, draft, registry)
-        lost = [key for key in _differences(shape, described.shape) if not _is_padding(key, shape, described.shape)]
+        different = _differences(shape, described.shape, block.options)
+        lost = [key for key in different if not _is_padding(key, shape, described.shape)]
         if not lost and computes_alike(block.options, described.block.options, shape):
             return described
     if not lost:
-        raise UserError(f"it cannot hold the options of the block '{block.name}'.")
+        ours, theirs = (options.mathematics(shape) or {} for options in (block.options, described.block.options))
+        named = ", ".join(f"{key}={value}" for key, value in ours.items() if theirs.get(key) != value)
+        raise UserError(f"it cannot hold the options of the block '{block.name}'{f' ({named})' if named else ''}.")
     raise UserError(f"it cannot have {', '.join(f'model.{key}={shape.to_dict()[key]}' for key in lost[:3])}.")
 
 
@@ -174,8 +177,11 @@ def _by_layer(shape: ModelShape) -> dict[str, Any]:
     return shape.to_dict() | lists | {"max_positions": max(shape.max_positions, shape.seq_len)}
 
 
-def _differences(one: ModelShape, other: ModelShape) -> list[str]:
-    """The keys that make them two models."""
+def _differences(one: ModelShape, other: ModelShape, block: BlockBuilder) -> list[str]:
+    """The keys that make them two models with this block."""
+    ours, theirs = (block.mathematics(shape) or {} for shape in (one, other))
+    # A key that the block makes nothing of is no difference.
+    other = replace(other, **{key: getattr(one, key) for key in ours.keys() & vars(one) if ours[key] == theirs[key]})
 
     def essence(shape: ModelShape) -> Iterator[tuple[str, Any]]:
         keys: dict[str, Any] = _by_layer(shape) | {"rope_fraction": shape.rotary_dim}

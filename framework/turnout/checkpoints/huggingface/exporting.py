@@ -17,7 +17,6 @@ from turnout.checkpoints.huggingface.tensors import Link, link_tensors
 from turnout.checkpoints.pretrained import Pretrained
 from turnout.contracts.tokenizer import CONFIG as TOKENIZER_CONFIG
 from turnout.contracts.tokenizer import DEFINITION, GENERIC_CONFIG, Tokenizer
-from turnout.contracts.weight import Weight
 
 SHARD_BYTES = 5 * 10**9
 _PIECE_ELEMENTS = 2**22
@@ -107,12 +106,12 @@ def read_tensor(model: Pretrained, link: Link) -> Tensor:
 def _pieces(model: Pretrained, link: Link) -> Iterator[Tensor]:
     """A tensor's rows in fp32, some at a time."""
     for part in link.parts:
-        row_shape = part.parameter_shape[1:]
+        row_shape = part.row_shape
         step = max(1, _PIECE_ELEMENTS // math.prod(row_shape))
         for first, stop in ((first, run.stop) for run in part.runs for first in run[::step]):
             piece = torch.zeros(min(step, stop - first), *row_shape)
             if part.parameter is not None:
-                model.load([Weight(part.parameter, part.parameter_shape, piece, (first, *(0 for _ in row_shape)))])
+                model.load([part.shard(piece, first)])
             yield piece
 
 

@@ -68,8 +68,8 @@ class _Parameters:
             for link, stored in self.sources[shard.name]:
                 if any(part.parameter == shard.name and part.parameter_shape != shard.shape for part in link.parts):
                     raise self._mismatch(shard.name)
-                if shard.values.numel():
-                    _fill(shard, link, stored)
+                if shard.values.numel() and (matrix := link.parts[0].within(shard)) is not None:
+                    _fill(matrix, link, stored)
 
     def _mismatch(self, name: str) -> UserError:
         return UserError(

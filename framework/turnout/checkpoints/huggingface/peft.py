@@ -97,6 +97,8 @@ def _pair(link: Link, updates: Updates) -> tuple[Tensor, Tensor, float] | None:
     downs, ups, scale = [], [], None
     for place, rows in enumerate(link.parts):
         for part, a, b, own in updates.get(rows.parameter or "", ()):
+            if rows.expert is not None:
+                a, b = a[rows.expert], b[rows.expert]
             index = torch.cat([torch.arange(run.start, run.stop) for run in rows.runs])
             if part.spread(torch.ones(part.outputs, 1))[index].any():
                 scale, up = scale or own, b.new_zeros(sum(heights), len(a))

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from turnout.base.errors import UserError
 from turnout.base.hardware import find_device
@@ -15,12 +15,15 @@ from turnout.contracts.architecture import Architecture
 from turnout.contracts.attention import Attention
 from turnout.contracts.precision import Precision
 from turnout.contracts.shape import ModelShape
+from turnout.contracts.weight import Weight
 from turnout.model.attention import TorchAttention
 from turnout.model.block import BlockBuilder
 from turnout.model.initial import parameters_on_meta
 from turnout.model.layers import Norm
 
 Size = tuple[int, ...]
+
+_EXPERT = "{expert}"
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,28 @@ class Rows:
     parameter_shape: Size
     runs: tuple[range, ...]
     """In the order in which the tensor has them."""
+    expert: int | None = None
+    """If the parameter is a stack of matrices, the one whose rows these are."""
+
+    @property
+    def row_shape(self) -> Size:
+        return self.parameter_shape[1 if self.expert is None else 2 :]
+
+    def within(self, shard: Weight) -> Weight | None:
+        """The part of a shard whose first axis goes over these rows, if it has one."""
+        if self.expert is None:
+            return shard
+        if not 0 <= (index := self.expert - shard.offset[0]) < len(shard.values):
+            return None
+        return Weight(shard.name, shard.shape[1:], shard.values[index], shard.offset[1:])
+
+    def shard(self, values: Tensor, first: int) -> Weight:
+        """The shard of the parameter that is these rows, from the row `first` on."""
+        assert self.parameter is not None
+        offset = (first, *(0 for _ in self.row_shape))
+        if self.expert is None:
+            return Weight(self.parameter, self.parameter_shape, values, offset)
+        return Weight(self.parameter, self.parameter_shape, values[None], (self.expert, *offset))
 
 
 @dataclass(frozen=True)
@@ -44,7 +69,7 @@ class Link:
 
     @property
     def shape(self) -> Size:
-        shape = (sum(len(run) for part in self.parts for run in part.runs), *self.parts[0].parameter_shape[1:])
+        shape = (sum(len(run) for part in self.parts for run in part.runs), *self.parts[0].row_shape)
         return shape[::-1] if self.transposed else shape
 
     def overlaps(self, parameter: str, rows: range) -> Iterator[tuple[slice, slice]]:
@@ -77,10 +102,14 @@ def link_tensors(described: Described, shape: ModelShape | None = None) -> list[
         for name in members[path]:
             size, holder = (ours[name], shape) if name in ours else (stored[name], described.shape)
             packed = part is not None or size != stored[name]
-            runs = _head_rows(holder, described.shape.n_kv_heads, part) if packed else (range(size[0]),)
-            tensors[theirs + name.removeprefix(path), transposed].append(
-                Rows(name if name in ours else None, size, runs)
-            )
+            tensor = theirs + name.removeprefix(path)
+            if _EXPERT in theirs:
+                for expert in range(size[0]):
+                    rows = Rows(name, size, (range(size[1]),), expert)
+                    tensors[tensor.replace(_EXPERT, str(expert)), transposed].append(rows)
+            else:
+                runs = _head_rows(holder, described.shape.n_kv_heads, part) if packed else (range(size[0]),)
+                tensors[tensor, transposed].append(Rows(name if name in ours else None, size, runs))
             unplaced.discard(name)
     if unplaced:
         raise UserError(
