@@ -8,12 +8,26 @@ import torch
 from gpu.timing import backward_of, copy_bandwidth, seconds
 from torch.nn import functional as F
 
-from turnout.api import AdamRates, AdamState, DropoutSite, Head, Kernels, NormWeights, Rotation, rotary_angles, unpack
-from turnout_plugins.kernels import activation, rope
+from turnout.api import (
+    GATED,
+    AdamRates,
+    AdamState,
+    DropoutSite,
+    Head,
+    Kernels,
+    NormWeights,
+    Quantized,
+    Rotation,
+    rotary_angles,
+    unpack,
+)
+from turnout.base.hardware import find_device
+from turnout_plugins.kernels import activation, quantized, rope
 from turnout_plugins.kernels.native import Native
 from turnout_plugins.kernels.support import Support
 
 BF16, FP32 = torch.bfloat16, torch.float32
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 NATIVE, REFERENCE = Native(support=Support(gpu=True, dtypes=(BF16, FP32))), Kernels()
 
 
@@ -141,6 +155,46 @@ def losses(random, elements, size):
     )
 
 
+def in_fp8(name, size, native, plain, likes, dtype):
+    """`native` takes a target for each of the tensors that `plain` gives, which PyTorch then casts and transposes."""
+    scale = likes[0].new_full((), 2.0**-4, dtype=FP32)
+    layouts = [[torch.empty_like(x, dtype=dtype), x.new_empty(x.shape[::-1], dtype=dtype)] for x in likes]
+    targets = [list(Quantized(*both, scale, torch.zeros_like(scale), None)) for both in layouts]
+
+    def cast(x):
+        values = (x.float() / scale).clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max).to(dtype)
+        return values, values.T.contiguous(), x.abs().max()
+
+    def rival():
+        results = plain()
+        return [cast(x) for x in results[: len(likes)]], results[len(likes) :]
+
+    size += sum(2 * x.numel() for x in likes)
+    return Workload(f"{name}, to fp8 and its transpose", size, partial(native, *targets), partial(compiled, rival))
+
+
+def fp8_casts(random, elements, width=2048):
+    x = random(elements // width, width)
+    yield in_fp8(f"Cast, {width}", x.nbytes, lambda into: quantized.quantize(x, into, False), lambda: [x], [x], E4M3)
+
+
+def fp8_activations(random, elements, kind, width=8192):
+    (grad, up), number = (random(elements // width, width) for _ in range(2)), activation.KINDS[kind]
+    gate = random(*up.shape) if kind in GATED else None
+    inputs, name = [x for x in (up, gate) if x is not None], f"{'GELU' if gate is None else 'SwiGLU'}, {width}"
+
+    def plain(up, gate=None):
+        return REFERENCE.activate(up, gate, kind)
+
+    def backward(into_up, into_gate=()):
+        quantized.activate_backward_quantized(grad, up, gate, number, None, None, into_up, into_gate)
+
+    forward, size = partial(quantized.activate_quantized, up, gate, number), len(inputs) * up.nbytes
+    yield in_fp8(name, size, forward, lambda: [plain(*inputs)], [up], E4M3)
+    size += grad.nbytes
+    yield in_fp8(f"{name}, backward", size, backward, lambda: torch.func.vjp(plain, *inputs)[1](grad), inputs, E5M2)
+
+
 def updates(random, elements):
     tensors = [[random(elements // 32, dtype=FP32).abs() for _ in range(32)] for _ in range(4)]
     one = tensors[0][0].new_ones(())
@@ -165,9 +219,14 @@ GROUPS = [
     partial(losses, size=128256),
     updates,
 ]
+FP8_GROUPS = [
+    fp8_casts,
+    partial(fp8_activations, kind="gelu"),
+    partial(fp8_activations, kind="swiglu"),
+]
 
 
-def workloads(device, elements, groups=GROUPS):
+def workloads(device, elements, groups):
     def random(*shape, dtype=BF16):
         return torch.randn(shape, device=device, dtype=dtype)
 
@@ -178,7 +237,8 @@ def workloads(device, elements, groups=GROUPS):
 def table(device, elements):
     bandwidth = copy_bandwidth(device, elements)
     yield ["Kernel", "Turnout", f"Share of a copy's {bandwidth / 1e9:,.0f} GB/s", "Compiled PyTorch", "Speed-up"]
-    for work in workloads(device, elements):
+    fp8 = device == "cpu" or "fp8" in find_device(device).matmuls
+    for work in workloads(device, elements, GROUPS + FP8_GROUPS * fp8):
         ours, theirs = seconds(work.native), seconds(work.make_rival())
         share = work.bytes / ours / bandwidth
         yield [work.name, f"{ours * 1e6:,.0f} µs", f"{share:.0%}", f"{theirs * 1e6:,.0f} µs", f"{theirs / ours:.2f}"]

@@ -81,7 +81,7 @@ TURNOUT_INLINE void activate_int8(const auto* up, const auto* gate, int8* values
   const auto pack_at = [=](int column) {
     return activated_pack<KIND>(load<VECTOR>(up, row * WIDTH + column), load<VECTOR>(gate, row * WIDTH + column));
   };
-  quantize_row<THREADS, WIDTH, VECTOR>(row, along_row<THREADS, WIDTH, VECTOR>(pack_at), values, scale, factors);
+  quantize_row<THREADS, WIDTH, VECTOR>(row, pack_at, values, scale, factors);
 }
 
 template <int THREADS, int WIDTH, bool ALIGNED, int KIND>
@@ -96,10 +96,10 @@ TURNOUT_INLINE void activate_fp8(const auto* up, const auto* gate, Index rows, a
             [&](int r, Index row) { out.put(r, row, activated_pack<KIND>(ups[r], gates[r]), inverse); }, out);
 }
 
-// The wide gradients are optional, and `grad_up` may be `grad`. `up_parts` is for `Tile::leave_sums`.
+// The wide gradients are optional, and `grad_up` may be `grad`.
 template <int THREADS, int WIDTH, bool ALIGNED, int KIND>
 TURNOUT_INLINE void activate_backward_fp8(const auto* grad, const auto* up, const auto* gate, Index rows, auto* grad_up,
-                                          auto* grad_gate, auto* up_parts, auto* up_values, auto* up_transposed,
+                                          auto* grad_gate, auto* up_values, auto* up_transposed,
                                           const float* up_scale, auto* up_peak, auto* gate_values,
                                           auto* gate_transposed, const auto* gate_scale, auto* gate_peak) {
   const Tile<THREADS, WIDTH, ALIGNED> tile{rows};
@@ -108,7 +108,6 @@ TURNOUT_INLINE void activate_backward_fp8(const auto* grad, const auto* up, cons
   const float up_inverse = 1 / *up_scale, gate_inverse = 1 / load<1>(gate_scale, 0)[0];
   PACK_OF(up, WIDE) grads[TALL], ups[TALL];
   PACK_OF(gate, WIDE) gates[TALL];
-  float sums[WIDE] = {};
   tile.each(
       [&](int r, Index row) {
         grads[r] = tile.load(grad, row), ups[r] = tile.load(up, row), gates[r] = tile.load(gate, row);
@@ -119,12 +118,10 @@ TURNOUT_INLINE void activate_backward_fp8(const auto* grad, const auto* up, cons
           const Hidden unit = hidden_unit<KIND>(ups[r][i], gates[r][i]);
           for_up[i] = grads[r][i] * unit.by_up;
           for_gate[i] = grads[r][i] * unit.by_gate;
-          sums[i] += for_up[i];
         }
         const auto of_up = rounded_like(up, for_up), of_gate = rounded_like(up, for_gate);
         tile.store(grad_up, row, of_up), tile.store(grad_gate, row, of_gate);
         to_up.put(r, row, of_up, up_inverse), to_gate.put(r, row, of_gate, gate_inverse);
       },
       to_up, to_gate);
-  tile.leave_sums(up_parts, sums);
 }

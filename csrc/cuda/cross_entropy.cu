@@ -3,7 +3,7 @@
 // The gradient needs a second pass over the row. A thread reads KEPT packs in each round, and the two passes take the
 // rounds in opposite orders. The second then starts with what is in registers, and goes on with what is in the cache.
 #include "../common/rows.h"
-#include "tile.cuh"
+#include "reduce.cuh"
 
 // Finite, so that a thread that has seen only padding subtracts no infinity from another.
 constexpr float LOWEST = -1e30f;
@@ -21,7 +21,6 @@ struct Token {
   int target = -1;
   float weight, lse;
 
-  Token() = default;
   TURNOUT_INLINE Token(Index index, Index size, const auto* labels, Index first_id, Index ignored,
                        const auto* given_lse, const auto* grad)
       : weight(load<1>(grad, 0)[0]), lse(load<1>(given_lse, index)[0]) {
@@ -98,27 +97,4 @@ TURNOUT_INLINE void cross_entropy(auto* logits, Index size, const auto* labels, 
       });
     }
   }
-}
-
-// The logits' gradient in fp8 alone, once each token's logsumexp is known.
-template <int THREADS, int WIDTH, bool ALIGNED, bool CAPPED>
-TURNOUT_INLINE void logits_gradient_fp8(const auto* logits, Index size, const Index* labels, Index first_id,
-                                        Index ignored, const float* lse, const float* grad, float cap, Index rows,
-                                        auto* values, auto* transposed, const float* scale, auto* peak) {
-  const Tile<THREADS, WIDTH, ALIGNED> tile{rows};
-  auto out = output(tile, values, transposed, peak);
-  const float inverse = 1 / *scale;
-  PACK_OF(logits, WIDE) packs[TALL];
-  Token tokens[TALL];
-  tile.each(
-      [&](int r, Index row) {
-        packs[r] = tile.load(logits, row);
-        if (row < rows) tokens[r] = Token(row, size, labels, first_id, ignored, lse, grad);
-      },
-      [&](int r, Index row) {
-        float real[WIDE] = {};
-        if (row < rows) tokens[r].gradient<CAPPED>(packs[r], tile.column, size, cap, real);
-        out.put(r, row, rounded_like(logits, real), inverse);
-      },
-      out);
 }

@@ -1,10 +1,9 @@
 // stream = x + dropout(branch), and normed = norm(stream) * gain + shift.
 //
 // A block works on one row at a time and holds it in registers, so each tensor is read or written once.
-// With `quantized`, what goes on to a matmul is also written in 8 bits: `normed`, or the branch's gradient.
 #include "../common/random.h"
 #include "../common/rows.h"
-#include "scaling.cuh"
+#include "reduce.cuh"
 
 // A thread's share of a row: PACKS packs of VECTOR features, THREADS packs apart.
 template <int THREADS, int WIDTH, int VECTOR>
@@ -16,11 +15,6 @@ struct Share {
       const int column = (pack * THREADS + threadIdx.x) * VECTOR;
       if ((pack + 1) * THREADS * VECTOR <= WIDTH || column < WIDTH) visit(pack, column);
     }
-  }
-
-  static TURNOUT_INLINE float quantize(Index row, const auto* packs, auto* values, auto* scale, const auto* factors) {
-    const auto each_pack = [&](auto visit) { each([&](int pack, int column) { visit(column, packs[pack]); }); };
-    return quantize_row<THREADS, WIDTH, VECTOR>(row, each_pack, values, scale, factors);
   }
 };
 
@@ -39,8 +33,7 @@ TURNOUT_INLINE auto row_dropout(const auto* keys, const auto* positions, const a
 template <int THREADS, int WIDTH, int VECTOR, bool RMS>
 TURNOUT_INLINE void add_norm(const auto* x, const auto* branch, const auto* keys, const auto* positions,
                              const auto* site, Index length, Index threshold, float scale, const auto* gain,
-                             const auto* shift, float eps, auto* stream, auto* normed, auto* stats, auto* centered,
-                             auto* quantized, auto* quantized_scale, auto* peak, const auto* factors) {
+                             const auto* shift, float eps, auto* stream, auto* normed, auto* stats, auto* centered) {
   using Row = Share<THREADS, WIDTH, VECTOR>;
   const Index row = blockIdx.x, start = row * WIDTH;
   PACK_OF(x, VECTOR) xs[Row::PACKS];
@@ -75,14 +68,12 @@ TURNOUT_INLINE void add_norm(const auto* x, const auto* branch, const auto* keys
     });
     const float inverse_std = rsqrtf(block_sum<THREADS>(squares) * (1.0f / WIDTH) + eps);
     if (threadIdx.x == 0) store<2>(stats, 2 * row, {GIVEN(centered) ? 0.0f : mean, inverse_std});
-    PACK_OF(normed, VECTOR) results[Row::PACKS];
     Row::each([&](int pack, int column) {
       const auto gains = load<VECTOR>(gain, column);
       const auto shifts = load<VECTOR>(shift, column);
       UNROLLED(i, VECTOR) values[pack][i] = values[pack][i] * inverse_std * gains[i] + shifts[i];
-      results[pack] = store(normed, start + column, values[pack]);
+      store(normed, start + column, values[pack]);
     });
-    raise_peak<THREADS>(peak, Row::quantize(row, results, quantized, quantized_scale, factors));
   }
 }
 
@@ -91,12 +82,11 @@ template <int THREADS, int WIDTH, int VECTOR, bool RMS>
 TURNOUT_INLINE void add_norm_backward(const auto* grad_stream, const auto* grad_normed, const auto* stream,
                                       const auto* stats, const auto* keys, const auto* positions, const auto* site,
                                       Index length, Index threshold, float scale, const auto* gain, Index rows,
-                                      auto* grad_x, auto* grad_branch, auto* gain_parts, auto* shift_parts,
-                                      auto* quantized, auto* quantized_scale, auto* peak, const auto* factors) {
+                                      auto* grad_x, auto* grad_branch, auto* gain_parts, auto* shift_parts) {
   using Row = Share<THREADS, WIDTH, VECTOR>;
   // The stream's own gradient is needed last. The widest rows have no registers in which it could wait.
   constexpr bool READ_AHEAD = Row::PACKS * VECTOR <= 16;
-  float for_gain[Row::PACKS][VECTOR] = {}, for_shift[Row::PACKS][VECTOR] = {}, most = 0.0f;
+  float for_gain[Row::PACKS][VECTOR] = {}, for_shift[Row::PACKS][VECTOR] = {};
 
   for (Index row = blockIdx.x; row < rows; row += gridDim.x) {
     const Index start = row * WIDTH;
@@ -128,7 +118,6 @@ TURNOUT_INLINE void add_norm_backward(const auto* grad_stream, const auto* grad_
     }
     const float mean_grad = RMS ? 0.0f : sums[0] * (1.0f / WIDTH), mean_product = sums[1] * (1.0f / WIDTH);
 
-    PACK_OF(grad_branch, VECTOR) results[Row::PACKS];
     Row::each([&](int pack, int column) {
       const auto gains = load<VECTOR>(gain, column);
       if (!READ_AHEAD) passing[pack] = load<VECTOR>(grad_stream, start + column);
@@ -142,13 +131,9 @@ TURNOUT_INLINE void add_norm_backward(const auto* grad_stream, const auto* grad_
       }
       store(grad_x, start + column, total);
       UNROLLED(i, VECTOR) total[i] *= factor(column + i);
-      results[pack] = store(grad_branch, start + column, total);
+      store(grad_branch, start + column, total);
     });
-    if constexpr (GIVEN(quantized)) {
-      most = max_magnitude(most, Row::quantize(row, results, quantized, quantized_scale, factors));
-    }
   }
-  raise_peak<THREADS>(peak, most);
 
   Row::each([&](int pack, int column) {
     const Index at = Index(blockIdx.x) * WIDTH + column;

@@ -25,14 +25,7 @@ template <int THREADS, int WIDTH, int VECTOR>
 TURNOUT_INLINE void quantize_rows(const auto* x, int8* values, float* scale, const auto* factors) {
   const Index row = blockIdx.x;
   const auto pack_at = [=](int column) { return load<VECTOR>(x, row * WIDTH + column); };
-  quantize_row<THREADS, WIDTH, VECTOR>(row, along_row<THREADS, WIDTH, VECTOR>(pack_at), values, scale, factors);
-}
-
-template <int THREADS, int WIDTH, bool ALIGNED>
-TURNOUT_INLINE void transpose(const auto* values, Index rows, auto* transposed) {
-  const Tile<THREADS, WIDTH, ALIGNED> tile{rows};
-  auto out = output(tile, NONE, transposed, NONE);
-  tile.each([&](int r, Index row) { out.put(r, row, tile.load(values, row)); }, [](int, Index) {}, out);
+  quantize_row<THREADS, WIDTH, VECTOR>(row, pack_at, values, scale, factors);
 }
 
 // out = sums * left_scale * right_scale + bias, plus `out` itself with ADD. The rows of `sums` are STRIDE apart.

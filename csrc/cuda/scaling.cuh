@@ -2,11 +2,6 @@
 #pragma once
 #include "reduce.cuh"
 
-template <class Pointer>
-constexpr bool has_row_scales = false;
-template <>
-constexpr bool has_row_scales<int8*> = true;
-
 // Scales N values in place, and raises `most` to the largest magnitude that they had.
 template <int N>
 TURNOUT_INLINE void rescale(float (&values)[N], float inverse, float& most) {
@@ -25,38 +20,23 @@ TURNOUT_INLINE void raise_peak(auto* peak, float most) {
   }
 }
 
-// A block quantizes a row. `each(visit)` calls `visit(column, pack)` for each of this thread's packs of VECTOR.
-// With int8 it is called twice, since the row's scale is found first. Returns this thread's largest magnitude.
+// A block quantizes a row to int8, in two passes. `pack_at(column)` gives VECTOR of its values.
 template <int THREADS, int WIDTH, int VECTOR>
-TURNOUT_INLINE float quantize_row(Index row, auto each, auto* values, auto* scale, const auto* factors) {
+TURNOUT_INLINE void quantize_row(Index row, auto pack_at, int8* values, float* scale, const auto* factors) {
   float most = 0.0f;
-  if constexpr (GIVEN(values)) {
-    const auto pass = [&](float inverse, auto* target) {
-      each([&](int column, auto pack) {
-        const auto by = load<VECTOR>(factors, column);
-        float real[VECTOR];
-        UNROLLED(i, VECTOR) real[i] = GIVEN(factors) ? pack[i] * by[i] : pack[i];
-        rescale(real, inverse, most);
-        store(target, row * WIDTH + column, real);
-      });
-    };
-    if constexpr (has_row_scales<decltype(values)>) {
-      pass(1.0f, NONE);
-      const float own = max_magnitude(block_peak<THREADS>(most), 1e-30f) * (1 / 127.0f);
-      if (threadIdx.x == 0) scale[row] = own;
-      pass(1 / own, values);
-    } else {
-      pass(1 / *scale, values);
-    }
-  }
-  return most;
-}
-
-// The `each` for a row that is not in registers, from a function that gives the pack at a column.
-template <int THREADS, int WIDTH, int VECTOR>
-TURNOUT_INLINE auto along_row(auto pack_at) {
-  return [=](auto visit) {
+  const auto pass = [&](float inverse, auto* target) {
 #pragma unroll 4
-    for (int column = threadIdx.x * VECTOR; column < WIDTH; column += THREADS * VECTOR) visit(column, pack_at(column));
+    for (int column = threadIdx.x * VECTOR; column < WIDTH; column += THREADS * VECTOR) {
+      const auto pack = pack_at(column);
+      const auto by = load<VECTOR>(factors, column);
+      float real[VECTOR];
+      UNROLLED(i, VECTOR) real[i] = GIVEN(factors) ? pack[i] * by[i] : pack[i];
+      rescale(real, inverse, most);
+      store(target, row * WIDTH + column, real);
+    }
   };
+  pass(1.0f, NONE);
+  const float own = max_magnitude(block_peak<THREADS>(most), 1e-30f) * (1 / 127.0f);
+  if (threadIdx.x == 0) scale[row] = own;
+  pass(1 / own, values);
 }

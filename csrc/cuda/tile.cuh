@@ -70,15 +70,6 @@ struct Tile {
     (raise_peak<THREADS>(outputs.peak, outputs.most), ...);
   }
 
-  // Adds up the threads' sums over their rows, as far as a warp can. Each warp leaves a row in `parts`.
-  TURNOUT_INLINE void leave_sums(auto* parts, float (&sums)[WIDE]) const {
-    if constexpr (GIVEN(parts)) {
-      UNROLLED(i, WIDE) sums[i] += __shfl_xor_sync(0xFFFFFFFFu, sums[i], ACROSS);
-      const Index at = (top / SIDE * (THREADS / WARP) + threadIdx.x / WARP) * WIDTH + column;
-      if (threadIdx.x % WARP < ACROSS) store_some<ALIGNED>(parts, at, WIDTH - column, packed<float>(sums));
-    }
-  }
-
   template <class Byte>
   TURNOUT_INLINE void write_transposed(Byte* transposed, const auto& staged) const {
     const int down = threadIdx.x % ACROSS * WIDE;

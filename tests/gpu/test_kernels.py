@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from tests.support.cuda_cases import BF16, CASES, FP32, assert_close, dropout_site, random
+from tests.support.cuda_quantized import QUANTIZED_CASES
 from tests.support.kernels import CUDA, head
 from tests.support.kernels import rotation as angles_of
 from turnout.api import NormWeights, Precision, dropout_mask
@@ -22,6 +23,14 @@ def test_kernels_match_float64(gpu, name):
 @pytest.mark.parametrize("name", CASES)
 def test_kernels_match_float64_on_more_rows_than_blocks(gpu, name):
     CASES[name](gpu, rows=101 if name.startswith("cross") else 1201)
+
+
+@pytest.mark.parametrize("rows", [None, 1296, 1201], ids=["few rows", "whole words", "odd rows"])
+@pytest.mark.parametrize("name", QUANTIZED_CASES)
+def test_8_bit_kernels_match_the_reference(gpu, name, rows):
+    if ("int8" if "int8" in name else "fp8") not in find_device(gpu).matmuls:
+        pytest.skip("this GPU lacks the format")
+    QUANTIZED_CASES[name](gpu, **{"rows": rows} if rows else {})
 
 
 def test_dropout_draws_the_mask_that_a_cpu_draws(gpu):

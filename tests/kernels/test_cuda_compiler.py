@@ -8,10 +8,13 @@ import torch
 
 from tests.support.cuda_cases import BF16, FP16, FP32, Unattended, dropout_site
 from tests.support.cuda_host import cuda_kernels_on
+from tests.support.cuda_quantized import E4M3, E5M2, INT8, target
 from tests.support.kernels import CUDA, head
 from turnout.api import AdamRates, AdamState, Device, NormWeights, Precision, Projection, UserError
 from turnout.registry.kernels import resolve
 from turnout_plugins.blocks.optimized import Optimized
+from turnout_plugins.kernels import quantized
+from turnout_plugins.kernels.activation import KINDS
 
 pytest.importorskip("cuda.bindings.nvrtc")
 from tests.support.kernels import rotation as angles_of
@@ -70,9 +73,44 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize(("model", "architecture"), [*product(MODELS, [90]), *product(["124m", "70b"], [80, 100])])
+def quantized_programs(width, d_mlp, *, llama, int8=False, rows=8):
+    """Those that 8-bit matmuls add."""
+    forward, backward = (INT8, INT8) if int8 else (E4M3, E5M2)
+    stream, hidden = (torch.zeros(rows, size, dtype=BF16) for size in (width, d_mlp))
+    wide, gain, gate = stream.float(), stream[0], hidden if llama else None
+    kind = KINDS["swiglu" if llama else "gelu"]
+
+    def into(like, dtype):
+        return list(target(like, dtype, "values factors" if int8 else None))
+
+    with cuda_kernels_on(recorder := Recorder()):
+        quantized.quantize(wide, list(target(wide, forward, "values transposed")), False)
+        quantized.quantize(stream, into(stream, backward), int8)
+        quantized.activate_quantized(hidden, gate, kind, into(hidden, forward))
+        if int8:
+            values = stream.to(INT8)
+            quantized.scaled_matmul(values[:, :8].clone(), wide[0], values.T.contiguous(), wide[0], gain, stream, False)
+        else:
+            targets = into(hidden, backward), into(hidden, backward) if llama else []
+            quantized.activate_backward_quantized(hidden, hidden, gate, kind, None, None, *targets)
+    return list(recorder.programs)
+
+
+MODELS_IN_8_BITS = {
+    "1.3b fp8": lambda: quantized_programs(2048, 8192, llama=False),
+    "8b fp8": lambda: quantized_programs(4096, 14336, llama=True),
+    "8b int8": lambda: quantized_programs(4096, 14336, llama=True, int8=True),
+}
+BUILDS = [
+    *product(MODELS, [90]),
+    *product(["124m", "70b"], [80, 100]),
+    *[("1.3b fp8", 89), ("8b fp8", 90), ("8b fp8", 100), ("8b int8", 80)],
+]
+
+
+@pytest.mark.parametrize(("model", "architecture"), BUILDS)
 def test_kernels_compile_without_spilling_registers(model, architecture):
-    for program in MODELS[model]():
+    for program in (MODELS | MODELS_IN_8_BITS)[model]():
         log = compiler.compile_program(program, architecture).log
         assert re.search(r" 0 bytes stack frame, 0 bytes spill stores", log), f"{program.source}{log}"
         assert "warning" not in log
@@ -85,6 +123,11 @@ def test_kernels_compile_for_odd_and_very_large_widths_and_for_turing():
     )
     for program in (*odd, *widest):
         assert compiler.compile_program(program, 75).cubin.startswith(b"\x7fELF")
+
+
+def test_8_bit_kernels_compile_for_odd_sizes_and_for_consumer_blackwell():
+    for program in quantized_programs(333, 1001, llama=True, rows=9):
+        assert compiler.compile_program(program, 120).cubin.startswith(b"\x7fELF")
 
 
 def test_the_cache_is_used_and_a_damaged_entry_is_made_again(tmp_path, monkeypatch):

@@ -17,6 +17,7 @@ from tests.support.cuda_cases import (
     random,
 )
 from tests.support.cuda_host import Host, cuda_kernels_on
+from tests.support.cuda_quantized import E4M3, QUANTIZED_CASES, check_quantize
 from tests.support.kernels import CUDA
 from tests.support.models import FLOAT64, LLAMA, local_model, random_batch, relative_error, small_shape
 from turnout.api import Device, Mixin, Objective, Precision, dropout_mask, shipped
@@ -35,6 +36,11 @@ def host():
 @pytest.mark.parametrize("name", CASES)
 def test_kernels_match_float64(host, name):
     CASES[name]("cpu")
+
+
+@pytest.mark.parametrize("name", QUANTIZED_CASES)
+def test_8_bit_kernels_match_the_reference(host, name):
+    QUANTIZED_CASES[name]("cpu")
 
 
 def test_dropout_draws_the_reference_mask(host):
@@ -80,6 +86,11 @@ FAULTS = {
         "norm.cu",
         "if ((pack + 1) * THREADS * VECTOR <= WIDTH || column < WIDTH)",
         lambda: check_add_norm("cpu", 100, FP32),
+    ),
+    "barrier before transposing": (
+        "tile.cuh",
+        "__syncthreads();  // The tile is whole.",
+        lambda: check_quantize("cpu", 264, BF16, E4M3),
     ),
     "last row": ("strip.cuh", "if (first + r < rows)", lambda: check_activation("cpu", 64, FP32)),
     "last head": ("heads.cu", " < HEADS * PART", lambda: check_rope("cpu", 64, FP32)),

@@ -42,6 +42,8 @@ __lazy_modules__ = [
     "turnout.model.layers",
     "turnout.model.local",
     "turnout.model.mesh",
+    "turnout.model.quantized",
+    "turnout.model.quantizer",
     "turnout.model.random",
     "turnout.model.routing",
     "turnout.model.selection",
@@ -134,6 +136,8 @@ from turnout.model.kernels import (
 from turnout.model.layers import Dropout, Layer, Linear, Norm, Normal, Residual, Rotary
 from turnout.model.local import LocalModel
 from turnout.model.mesh import Mesh, MeshBuilder
+from turnout.model.quantized import Quantized
+from turnout.model.quantizer import WEIGHT, Quantizer
 from turnout.model.random import fold, named_key
 from turnout.model.routing import ExpertWeights, Groups, Routing, Scoring, group_sizes
 from turnout.model.selection import Select, WithKernels
@@ -151,6 +155,7 @@ __all__ = [
     "MLP",
     "STANDARD_LAYOUT",
     "UNFINISHED",
+    "WEIGHT",
     "ActivationKind",
     "AdamRates",
     "AdamState",
@@ -222,6 +227,8 @@ __all__ = [
     "PrecisionPolicy",
     "Projection",
     "ProjectionPart",
+    "Quantized",
+    "Quantizer",
     "RawData",
     "RecipeKeys",
     "RecipePath",

@@ -31,6 +31,8 @@ class Device:
     """The maker's figure for dense 16-bit matmuls, where it is known."""
     present: bool = True
     """False for a device that is only planned for. Plugins then decide without touching it or building anything."""
+    matmuls: tuple[str, ...] = ()
+    """The 8-bit formats that the hardware multiplies: `int8`, `fp8` or both."""
 
     @property
     def torch(self) -> torch.device:
@@ -52,21 +54,22 @@ class World:
 
 _DEVICES = Path("/dev")
 
+_INT8, _BOTH = ("int8",), ("int8", "fp8")
 GPUS = {
     gpu.name.lower(): gpu
     for gpu in (
         Device("cuda", "T4", 15 * 2**30, torch.float16, peak_flops=65e12),
         Device("cuda", "V100", 32 * 2**30, torch.float16, peak_flops=125e12),
-        Device("cuda", "L4", 22 * 2**30, torch.bfloat16, peak_flops=121e12),
-        Device("cuda", "L40S", 44 * 2**30, torch.bfloat16, peak_flops=362e12),
-        Device("cuda", "RTX-4090", 24 * 2**30, torch.bfloat16, peak_flops=165e12),
-        Device("cuda", "A100", 79 * 2**30, torch.bfloat16, peak_flops=312e12),
-        Device("cuda", "A100-40GB", 39 * 2**30, torch.bfloat16, peak_flops=312e12),
-        Device("cuda", "H100", 79 * 2**30, torch.bfloat16, peak_flops=989e12),
-        Device("cuda", "H100-PCIe", 79 * 2**30, torch.bfloat16, peak_flops=756e12),
-        Device("cuda", "H100-NVL", 93 * 2**30, torch.bfloat16, peak_flops=835e12),
-        Device("cuda", "H200", 139 * 2**30, torch.bfloat16, peak_flops=989e12),
-        Device("cuda", "B200", 178 * 2**30, torch.bfloat16, peak_flops=2250e12),
+        Device("cuda", "L4", 22 * 2**30, torch.bfloat16, peak_flops=121e12, matmuls=_BOTH),
+        Device("cuda", "L40S", 44 * 2**30, torch.bfloat16, peak_flops=362e12, matmuls=_BOTH),
+        Device("cuda", "RTX-4090", 24 * 2**30, torch.bfloat16, peak_flops=165e12, matmuls=_BOTH),
+        Device("cuda", "A100", 79 * 2**30, torch.bfloat16, peak_flops=312e12, matmuls=_INT8),
+        Device("cuda", "A100-40GB", 39 * 2**30, torch.bfloat16, peak_flops=312e12, matmuls=_INT8),
+        Device("cuda", "H100", 79 * 2**30, torch.bfloat16, peak_flops=989e12, matmuls=_BOTH),
+        Device("cuda", "H100-PCIe", 79 * 2**30, torch.bfloat16, peak_flops=756e12, matmuls=_BOTH),
+        Device("cuda", "H100-NVL", 93 * 2**30, torch.bfloat16, peak_flops=835e12, matmuls=_BOTH),
+        Device("cuda", "H200", 139 * 2**30, torch.bfloat16, peak_flops=989e12, matmuls=_BOTH),
+        Device("cuda", "B200", 178 * 2**30, torch.bfloat16, peak_flops=2250e12, matmuls=_BOTH),
     )
 }
 """Well-known cards, by lower-case name."""
@@ -89,7 +92,9 @@ def find_device(kind: str = "auto", world: World | None = None) -> Device:
         capabilities = torch.cpu.get_capabilities()
         bf16 = any(capabilities.get(flag) for flag in ("avx512_bf16", "amx_bf16", "bf16"))
         name = str(capabilities.get("cpu_name") or platform.machine())
-        return Device("cpu", name, _host_memory() // neighbours, torch.bfloat16 if bf16 else torch.float32)
+        cpu = Device("cpu", name, _host_memory() // neighbours, torch.bfloat16 if bf16 else torch.float32)
+        # Without these instructions PyTorch multiplies int8 in plain loops. Every CPU with AMX has them too.
+        return replace(cpu, matmuls=_INT8 if capabilities.get("avx512_vnni") else ())
     if (found := torch.cuda.device_count()) < neighbours:
         raise UserError(
             f"device: this machine runs {neighbours} rank(s), and PyTorch sees {found} GPU(s). "
@@ -101,7 +106,8 @@ def find_device(kind: str = "auto", world: World | None = None) -> Device:
     if known is not None and abs(known.memory / gpu.total_memory - 1) < 0.05:
         # The table's round figure, so that a plan for the card and a run on it choose the same micro-batch.
         return replace(known, name=gpu.name, index=index)
-    return Device("cuda", gpu.name, gpu.total_memory, dtype, index)
+    matmuls = _BOTH if (gpu.major, gpu.minor) >= (8, 9) else _INT8 if gpu.major >= 8 else ()
+    return Device("cuda", gpu.name, gpu.total_memory, dtype, index, matmuls=matmuls)
 
 
 def _gpu_is_usable(*, wanted: bool) -> bool:

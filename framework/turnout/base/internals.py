@@ -50,6 +50,11 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+def local_tensor(sharded: Any) -> Any:
+    """The very tensor that a DTensor holds, on which FSDP looks for hooks. `to_local` may give a view of it."""
+    return sharded._local_tensor
+
+
 class OperatorMode(__getattr__("TorchDispatchMode")):  # type: ignore[misc]
     """Sees each operator in `__torch_dispatch__`. PyTorch's own class would import the compiler at the first one."""
 

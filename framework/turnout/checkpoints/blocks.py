@@ -38,7 +38,8 @@ def choose_component(kind: str, settings: Mapping[str, Any], registry: Registry)
     try:
         return Choice(offer, offer.load()(**{key: value for key, value in settings.items() if key != "name"}))
     except ValidationError as error:
-        problem = error.errors()[0]
+        if not (problem := error.errors()[0])["loc"]:
+            raise UserError(f"{kind}: {problem['msg'].removeprefix('Value error, ')}.") from None
         raise UserError(f"{kind}.{problem['loc'][0]} cannot be {problem['input']!r:.60}. {problem['msg']}.") from None
 
 

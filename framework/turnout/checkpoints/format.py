@@ -74,6 +74,8 @@ class State(BaseModel, frozen=True, defer_build=True):
     progress: Progress | None = None
     parent: Parent | None = None
     """If the run is a branch."""
+    tallies: dict[str, Any] = {}
+    """What layers keep beside their parameters, such as the scales of fp8, by the layer's name."""
     callbacks: dict[str, dict[str, Any]] = {}
     """Each one's state, and which calls of this step it had heard."""
 

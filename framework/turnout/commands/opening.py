@@ -120,7 +120,8 @@ def _recorded(state: State) -> dict[str, Any]:
     recipe = state.recipe
     block = without_kernels(recipe["block"])
     data = {key: recipe["data"][key] for key in _RECORDED_DATA if key in recipe["data"]}
-    recorded = {"seed": recipe["seed"], "block": block, "precision": recipe["precision"], "data": data}
+    precision = {key: value for key, value in recipe["precision"].items() if key != "matmul"}  # That is for training.
+    recorded = {"seed": recipe["seed"], "block": block, "precision": precision, "data": data}
     return recorded | ({"adapter": state.adaptation.adapter} if state.adaptation else {})
 
 

@@ -10,6 +10,7 @@ from turnout.base.hardware import Device
 from turnout.contracts.options import Options
 
 DtypeName = Literal["bf16", "fp16", "fp32"]
+MatmulFormat = Literal["fp8", "int8"]
 DTYPES: dict[DtypeName, torch.dtype] = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
@@ -28,6 +29,12 @@ class Precision:
     """Floating-point buffers."""
     residual: torch.dtype = torch.float32
     """The activations that pass from block to block."""
+    matmul: MatmulFormat | None = None
+    """In which the blocks' projections multiply while they train. The core sets it from the policy's option."""
+
+    @property
+    def dtypes(self) -> dict[str, torch.dtype]:
+        return {part: dtype for part, dtype in vars(self).items() if part != "matmul"}
 
     @property
     def needs_loss_scaling(self) -> bool:
@@ -37,6 +44,9 @@ class Precision:
 
 class PrecisionPolicy(Options):
     """The contract of the `precision` kind."""
+
+    matmul: MatmulFormat | None = None
+    """Multiply the blocks' projections in 8 bits while they train. Weights are still stored in fp32."""
 
     @abstractmethod
     def build(self, device: Device) -> Precision:

@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch import Tensor
 
 from turnout.contracts.attention import Attention, unpack
@@ -10,6 +11,7 @@ from turnout.contracts.block import Split
 from turnout.contracts.shape import GATED, ModelShape, QkNormKind
 from turnout.model.kernels import ActivationKind
 from turnout.model.layers import Layer, Linear, Norm, Rotary, is_plain
+from turnout.model.quantizer import quantized_mlp
 
 
 def input_projection(outputs: int, shape: ModelShape) -> Linear:
@@ -92,9 +94,14 @@ class MLP(Layer):
     def forward(self, x: Tensor) -> Tensor:
         """(batch, length, d_model) to the same shape."""
         gate, up, down = self.gate, self.up, self.down
-        if is_plain(up, Linear) and is_plain(down, Linear) and (gate is None or is_plain(gate, Linear)):
-            gating = None if gate is None else gate.projection()
-            return self.kernels.mlp(x, up.projection(), gating, down.projection(), self.activation)
+        layers = [up, down] if gate is None else [up, gate, down]
+        if all(is_plain(layer, Linear) for layer in layers):
+            if up.quantizer is None or not torch.is_grad_enabled():
+                gating = None if gate is None else gate.projection()
+                return self.kernels.mlp(x, up.projection(), gating, down.projection(), self.activation)
+            quantizers = [layer.quantizer for layer in layers if layer.quantizer and layer.quantizer.fuses]
+            if len(quantizers) == len(layers):
+                return quantized_mlp(quantizers, x, [layer.projection() for layer in layers], self.activation)
         out: Tensor = down(self.kernels.activate(up(x), None if gate is None else gate(x), self.activation))
         return out
 

@@ -18,6 +18,7 @@ from turnout.model.block import BlockBuilder
 from turnout.model.gpt import GPT
 from turnout.model.layers import Normal
 from turnout.model.random import fold, named_key
+from turnout.model.scaling import quantize_projections
 from turnout.model.tuning import UNTUNED, Tuning
 
 _QUANTILE_BITS = 16
@@ -41,6 +42,8 @@ def model_on_meta(
         tuning.apply(model, precision, block.runs_on)
     tuning.check(model)
     place_buffers(model, device)
+    if precision.matmul is not None:
+        quantize_projections(model, precision.matmul, device)
     return model
 
 

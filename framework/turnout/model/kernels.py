@@ -1,5 +1,6 @@
 """The contract of the `kernels` kind: how each fused operation is computed, for every block alike."""
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple, Self
 
 import torch
@@ -16,6 +17,7 @@ from turnout.contracts.options import Options
 from turnout.contracts.precision import Precision
 from turnout.model.attention import TorchAttention
 from turnout.model.functions import dropout_mask, matmul_dtype, rotate, widen
+from turnout.model.quantized import Quantized, quantize, scaled_product
 from turnout.model.routing import ExpertWeights, Groups, Routing, Scoring, grouped_linear
 
 ActivationKind = Literal["gelu", "gelu_tanh", "swiglu", "geglu", "relu2"]
@@ -216,6 +218,41 @@ class Kernels(Options):
             out += left @ right
         else:
             out.copy_(left @ right)
+
+    def quantize(self, x: Tensor, into: Quantized, own_scales: bool) -> None:
+        """Write a (rows, width) matrix in 8 bits, outside autograd. With `own_scales`, int8's are first found."""
+        quantize(x, into, own_scales)
+
+    def scaled_matmul(
+        self,
+        left: Tensor,
+        left_scale: Tensor,
+        right: Tensor,
+        right_scale: Tensor | None,
+        bias: Tensor | None,
+        out: Tensor,
+        add: bool = False,
+    ) -> None:
+        """Write `left @ right.T + bias` to `out`, or `add` it. Both are contiguous 8-bit values, with scales."""
+        product = scaled_product(left, left_scale, right, right_scale)
+        product = product if bias is None else product + bias
+        out.copy_(product + out if add else product)
+
+    def activate_quantized(self, up: Tensor, gate: Tensor | None, kind: ActivationKind, into: Quantized) -> None:
+        """`quantize` what `activate` gives for (rows, width) inputs."""
+        self.quantize(self.activate(up, gate, kind), into, into.dtype == torch.int8)
+
+    def activate_backward_quantized(
+        self, grad: Tensor, up: Tensor, gate: Tensor | None, kind: ActivationKind, into: Sequence[Quantized], wide: bool
+    ) -> list[Tensor]:
+        """`quantize` the gradients of `up` and of any `gate`. With `wide`, they are returned as they were too."""
+        inputs = [x.detach().requires_grad_() for x in (up, gate) if x is not None]
+        with torch.enable_grad():
+            hidden = self.activate(inputs[0], None if gate is None else inputs[1], kind)
+        grads = torch.autograd.grad(hidden, inputs, grad)
+        for each, target in zip(grads, into, strict=True):
+            self.quantize(each, target, target.dtype == torch.int8)
+        return list(grads) if wide else []
 
     def logsumexp(self, logits: Tensor, head: Head) -> Tensor:
         """Each token's, in fp32, of (tokens, rows) logits that are not yet capped and may include padding."""

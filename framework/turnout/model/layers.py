@@ -12,6 +12,7 @@ from turnout.contracts.shape import ModelShape
 from turnout.model import rotary
 from turnout.model.functions import widen
 from turnout.model.kernels import REFERENCE, ActivationKind, DropoutSite, Kernels, NormWeights, Projection, Rotation
+from turnout.model.quantizer import Quantizer, quantized_linear
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,8 @@ class Linear(Layer, nn.Linear):
     """Of the tensor-parallel ranks whose outputs are summed, only one adds it."""
     packed: Mapping[str, int] | None = None
     """If it is several projections in one: the name and size of each run of outputs, in an order that repeats."""
+    quantizer: Quantizer | None = None
+    """Set under `precision.matmul`."""
 
     def __init__(self, inputs: int, outputs: int, *, bias: bool, std: float) -> None:
         super().__init__(inputs, outputs, bias=bias)
@@ -60,6 +63,8 @@ class Linear(Layer, nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         """(..., inputs) to (..., outputs)."""
+        if self.quantizer is not None and torch.is_grad_enabled():
+            return quantized_linear(self.quantizer, x, self.projection())
         return self.kernels.linear(x, self.weight, self.bias if self.adds_bias else None)
 
 

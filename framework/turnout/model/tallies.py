@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 import torch.distributed as dist
@@ -26,6 +26,17 @@ class Tallying(Layer):
         `weights` has this rank's shards of the layer's own parameters, and is empty on another pipeline stage.
         """
 
+    def veto(self) -> Tensor | None:
+        """A 0-dim true if this rank's tally shows that the step must be skipped. It is asked before the update."""
+        return None
+
+    def state(self) -> Any:
+        """JSON values for a checkpoint, alike on every rank, if it has state that is no parameter."""
+        return None
+
+    def restore(self, state: Any) -> None:
+        """Take up what `state` gave, which may have been in a model with other layers."""
+
     @classmethod
     def figures(cls, totals: Sequence[Tensor]) -> Mapping[str, Tensor]:
         """0-dim values for the step's metrics, from the totals of all layers of this class."""
@@ -37,12 +48,26 @@ class Tallies:
 
     def __init__(self, model: nn.Module, weights: Sequence[Weight]) -> None:
         held = {weight.name: weight for weight in weights}
+        self._layers = {path: layer for path, layer in model.named_modules() if isinstance(layer, Tallying)}
         self._classes = defaultdict[type[Tallying], list[tuple[Tallying, dict[str, Weight]]]](list)
-        for path, layer in model.named_modules():
-            if isinstance(layer, Tallying):
-                names = {name: f"{path}.{name}" for name, _ in layer.named_parameters()}
-                own = {name: held[full] for name, full in names.items() if full in held}
-                self._classes[type(layer)].append((layer, own))
+        for path, layer in self._layers.items():
+            names = {name: f"{path}.{name}" for name, _ in layer.named_parameters()}
+            own = {name: held[full] for name, full in names.items() if full in held}
+            self._classes[type(layer)].append((layer, own))
+
+    def vetoed(self, squared_norm: Tensor) -> Tensor:
+        """This rank's share of the gradient's squared norm, which a veto makes infinite, so that all ranks skip."""
+        for layer in self._layers.values():
+            if (veto := layer.veto()) is not None:
+                squared_norm = squared_norm.masked_fill(veto, torch.inf)
+        return squared_norm
+
+    def state(self) -> dict[str, Any]:
+        return {path: state for path, layer in self._layers.items() if (state := layer.state()) is not None}
+
+    def restore(self, states: Mapping[str, Any]) -> None:
+        for path in states.keys() & self._layers.keys():
+            self._layers[path].restore(states[path])
 
     def close(self, skipped: Tensor) -> dict[str, Tensor]:
         """End a step, without waiting for the device. Returns its figures, which are alike on every rank."""

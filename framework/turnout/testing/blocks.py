@@ -77,7 +77,12 @@ class _Case:
 
 def runs_under_every_policy(builder: BlockBuilder, lab: Lab) -> None:
     """It keeps its input's shape and dtype, and gives finite gradients and usable terms, under each policy."""
-    for precision in (Precision(), Precision(_BF16), Precision(_BF16, _BF16), Precision(*[_BF16] * 5)):
+    for precision in (
+        Precision(),
+        Precision(_BF16),
+        Precision(_BF16, _BF16),
+        Precision(_BF16, _BF16, _BF16, _BF16, _BF16),
+    ):
         for shape in SHAPES:
             case = _Case.of(local_model(shape, builder, precision=precision, registry=lab.registry).model)
             gpt, context, x = case.gpt, case.context, case.x.requires_grad_()

@@ -17,7 +17,11 @@ from turnout.testing.operations import OPERATIONS, Inputs
 
 _BF16 = torch.bfloat16
 _TOLERANCE = {torch.float32: 2e-5, _BF16: 3e-2}
-_PRECISIONS = {"fp32": Precision(), "bf16": Precision(*[_BF16] * 5), "bf16 autocast": Precision(_BF16)}
+_PRECISIONS = {
+    "fp32": Precision(),
+    "bf16": Precision(_BF16, _BF16, _BF16, _BF16, _BF16),
+    "bf16 autocast": Precision(_BF16),
+}
 
 
 class _Outcome(NamedTuple):

@@ -8,6 +8,7 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
+from turnout.base.hardware import find_device
 from turnout.contracts.attention import Attention
 from turnout.contracts.batch import IGNORE, Context, Mask
 from turnout.contracts.loss import Head
@@ -24,6 +25,7 @@ from turnout.model.kernels import (
     Projection,
 )
 from turnout.model.layers import Rotary
+from turnout.model.quantized import Quantized
 from turnout.model.routing import ExpertWeights, Groups, Scoring
 from turnout.testing.fixtures import noise, small_shape
 
@@ -224,6 +226,54 @@ def _matmul(kernels: Kernels, make: Inputs) -> Calls:
         yield f"add={add}", out
 
 
+def _targets(like: Tensor, *dtypes: torch.dtype) -> Iterator[Quantized]:
+    """For int8, and for those of the other dtypes that a GPU multiplies."""
+    lacking = like.is_cuda and "fp8" not in find_device("cuda").matmuls
+    for dtype in (torch.int8, *(() if lacking else dtypes)):
+        scale = torch.full(like.shape[:1] if dtype == torch.int8 else (), 2.0**-4, device=like.device)
+        yield Quantized(torch.empty_like(like, dtype=dtype), None, scale)
+
+
+def _restored(into: Quantized) -> Tensor:
+    assert into.values is not None
+    return into.values.float() * into.scale.view(-1, 1)
+
+
+def _quantize(kernels: Kernels, make: Inputs) -> Calls:
+    x = make(_LENGTH, _WIDTH).detach()
+    for into in _targets(x, torch.float8_e4m3fn, torch.float8_e5m2):
+        transposed, own = x.new_empty(x.shape[::-1], dtype=into.dtype), into.dtype == torch.int8
+        kernels.quantize(x, into._replace(transposed=transposed), own)
+        yield str(into.dtype), (_restored(into), transposed.float())
+
+
+def _scaled_matmul(kernels: Kernels, make: Inputs) -> Calls:
+    operands = make(_LENGTH, _WIDTH).detach(), make(_HIDDEN, _WIDTH).detach()
+    for left, right in zip(*(_targets(each, torch.float8_e4m3fn) for each in operands), strict=True):
+        for operand, into in zip(operands, (left, right), strict=True):
+            REFERENCE.quantize(operand, into, False)
+        assert left.values is not None and right.values is not None
+        for add, bias in ((False, make(_HIDDEN).detach()), (True, None)):
+            out = make(_LENGTH, _HIDDEN).detach().clone()
+            kernels.scaled_matmul(left.values, left.scale, right.values, right.scale, bias, out, add)
+            yield f"{left.dtype}, add={add}", out
+
+
+def _activate_quantized(kernels: Kernels, make: Inputs) -> Calls:
+    for kind in get_args(ActivationKind):
+        up, gate = (make(_LENGTH, _HIDDEN).detach() for _ in range(2))
+        kernels.activate_quantized(up, gate if kind in GATED else None, kind, into := next(_targets(up)))
+        yield kind, _restored(into)
+
+
+def _activate_backward_quantized(kernels: Kernels, make: Inputs) -> Calls:
+    for kind in get_args(ActivationKind):
+        grad, up, gate = (make(_LENGTH, _HIDDEN).detach() for _ in range(3))
+        into = [next(_targets(up)) for _ in range(1 + (kind in GATED))]
+        wide = kernels.activate_backward_quantized(grad, up, gate if kind in GATED else None, kind, into, True)
+        yield kind, (*wide, *map(_restored, into))
+
+
 def _heads(make: Inputs) -> Iterator[tuple[str, Tensor, Head]]:
     for first_id, cap in ((0, None), (20, 2.0)):
         head = Head(make(64, _WIDTH).detach(), _HIDDEN, first_id, cap=cap)
@@ -261,6 +311,7 @@ OPERATIONS: dict[str, Callable[[Kernels, Inputs], Calls]] = {
     for calls in (
         *(_linear, _norm, _dropout, _add, _add_norm, _activate, _mlp, _rope, _normed_heads, _self_attention),
         *(_attention_backend, _matmul, _logsumexp, _cross_entropy, _adamw),
+        *(_quantize, _scaled_matmul, _activate_quantized, _activate_backward_quantized),
         *(_route, _group, _gather_rows, _grouped_linear, _combine_rows, _experts),
     )
 }

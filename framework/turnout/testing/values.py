@@ -25,7 +25,7 @@ def gives_known_dtypes(policy: PrecisionPolicy, lab: Lab) -> None:
     for device in (find_device("cpu"), *GPUS.values()):
         precision = policy.build(device)
         expect(isinstance(precision, Precision), f"build returned {precision!r}, not a turnout.api.Precision.")
-        for part, dtype in vars(precision).items():
+        for part, dtype in precision.dtypes.items():
             expect(dtype in DTYPE_NAMES, f"On {device.name}, {part} is {dtype}.")
 
 

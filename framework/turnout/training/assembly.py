@@ -99,11 +99,12 @@ def assemble(plan: Plan, saved: Checkpoint | None = None) -> Job:
     trainable = [weight for weight in model.weights if weight.trainable]
     update = plan.optimizer.build(trainable, plan.precision)
     optimizer = MixedOptimizer(update, plan.mixin.options.build(plan.precision), trainable, settings.train.clip)
+    terms, tallies = ReportedTerms(gpt.terms), Tallies(gpt, model.weights)
     if saved is not None:
+        tallies.restore(saved.state.tallies)
         gpt.step.fill_(saved.state.step)
         saved.load(optimizer.state_shards())
         optimizer.mixin.load_state_dict(saved.state.mixins.get(plan.mixin.name, optimizer.mixin.state_dict()))
-    terms, tallies = ReportedTerms(gpt.terms), Tallies(gpt, model.weights)
     return Job(plan, gpt, with_graph(model, gpt.terms, plan), terms, tallies, optimizer, partitioner, parameters)
 
 

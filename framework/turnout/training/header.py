@@ -12,7 +12,7 @@ def describe(plan: Plan, parameters: int) -> dict[str, str]:
     """A line for each topic, which together name every plugin and kernel that was chosen."""
     recipe, shape, world = plan.recipe, plan.shape, plan.world
     resolved, train = plan.to_dict(), plan.recipe.settings.train
-    dtypes = {part: DTYPE_NAMES[dtype] for part, dtype in vars(plan.precision).items()}
+    dtypes = {part: DTYPE_NAMES[dtype] for part, dtype in plan.precision.dtypes.items()}
     operations = defaultdict(list)
     for operation, kernel in plan.kernels.items():
         operations[kernel].append(operation)
@@ -29,7 +29,8 @@ def describe(plan: Plan, parameters: int) -> dict[str, str]:
         + "".join(f", {name}" for name, used in extras.items() if used),
         "length": f"{train.steps:,} steps, {plan.tokens_through(train.steps):,} tokens",
         "precision": f"{recipe.precision.name}: "
-        + (dtypes["compute"] if len(set(dtypes.values())) == 1 else _pairs(dtypes)),
+        + (dtypes["compute"] if len(set(dtypes.values())) == 1 else _pairs(dtypes))
+        + (f", projections in {plan.precision.matmul}" if plan.precision.matmul else ""),
         "mixin": plan.mixin.name,
         **{kind: _component(resolved[kind]) for kind in ("block", "loss")},
         "kernels": "; ".join(f"{kernel}: {', '.join(names)}" for kernel, names in operations.items()),
@@ -63,7 +64,7 @@ def remarks(plan: Plan) -> list[str]:
     if plan.recipe.adapter and plan.origin is None:
         notes.append("Warning: the adapter is trained on frozen random weights. model.init_from names a trained model.")
     made_for = plan.mixin.options.build(plan.precision).dtype
-    if made_for not in vars(plan.precision).values():
+    if made_for not in plan.precision.dtypes.values():
         notes.append(
             f"The mixin {plan.mixin.name} sets no dtype: matmuls run in "
             f"{DTYPE_NAMES[plan.precision.compute]}, which precision.dtype changes."

@@ -234,6 +234,7 @@ class Ledger:
             identity=resume.identity(plan),
             recipe=plan.to_dict(),
             mixins={plan.mixin.name: job.optimizer.mixin.state_dict()},
+            tallies=job.tallies.state(),
             partitioner=job.partitioner.state_dict(),
             data=plan.data.record(),
             metrics=line,

@@ -33,6 +33,8 @@ from turnout.training.inputs import open_inputs
 from turnout.training.length import with_length_decided
 from turnout.training.sizing import Footprint, fitting_samples
 
+_HARDWARE = {"fp8": "a Hopper, Ada or Blackwell GPU", "int8": "a GPU from Ampere on, or a CPU with AVX-512 VNNI"}
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -53,7 +55,16 @@ class Plan:
     @cached_property
     def block(self) -> BlockBuilder:
         """Resolved on demand, since that may build kernels."""
-        return resolve("block", self.recipe.block.options, self.device, self.precision, self.recipe.registry)
+        asked, matmul = self.recipe.block.options, self.precision.matmul
+        block = resolve("block", asked, self.device, self.precision, self.recipe.registry)
+        emulates = asked.kernels.lower() != "auto" and not block.runs_on.overrides("scaled_matmul")
+        if matmul is not None and matmul not in self.device.matmuls and not emulates:
+            raise self.recipe.error(
+                "precision.matmul",
+                f"{self.device.name} cannot multiply in {matmul}, which needs {_HARDWARE[matmul]}. Leave the key out, "
+                "or set block.kernels=reference to emulate it, slowly.",
+            )
+        return block
 
     @cached_property
     def loss(self) -> LossBuilder:
@@ -170,7 +181,7 @@ class Plan:
         resolved["mixin"] = self.mixin.to_dict()
         for kind in ("block", "loss", "optimizer"):
             resolved[kind] = replace(getattr(recipe, kind), options=getattr(self, kind)).to_dict()
-        dtypes = {part: DTYPE_NAMES[dtype] for part, dtype in vars(self.precision).items()}
+        dtypes = {part: DTYPE_NAMES[dtype] for part, dtype in self.precision.dtypes.items()}
         for kind, found in (("precision", {"dtype": dtypes["compute"]}), ("mesh", self.layout.axes)):
             resolved[kind] |= {key: value for key, value in found.items() if resolved[kind].get(key) == "auto"}
         packages = {offer.plugin: offer.origin for offer in recipe.registry.offers}
@@ -244,7 +255,7 @@ def _with_new_tokens(origin: Pretrained | None, data: Data, shape: ModelShape) -
 
 def choose_precision(recipe: Recipe, device: Device) -> tuple[Precision, Choice[MixinBuilder]]:
     """The dtypes, and a mixin that suits them. `mixin: auto` is the one named like the dtype that needs it."""
-    precision = recipe.precision.options.build(device)
+    precision = replace(recipe.precision.options.build(device), matmul=recipe.precision.options.matmul)
     mixin = recipe.mixin(auto="fp16" if precision.needs_loss_scaling else DTYPE_NAMES[precision.compute])
     if precision.needs_loss_scaling and not mixin.options.build(precision).scales_loss:
         raise recipe.error(

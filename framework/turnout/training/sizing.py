@@ -55,7 +55,8 @@ class Footprint:
         stored = _BYTES_TO_LEARN * self._held("trainable") // self.layout.parameter_shards
         whole = _FP32 * self._gathered("trainable")
         passing = (_FP32 + self.precision.reduction.itemsize) * self._in_use("trainable")
-        return self.weights() + (stored + whole + passing) // self.layout.feature_shards
+        quantized = 2 * self._gathered("parameters") if self.precision.matmul else 0  # With their transposes.
+        return self.weights() + (stored + whole + passing + quantized) // self.layout.feature_shards
 
     def pipeline(self, samples: int) -> int:
         """A pipeline's schedule has a buffer for all that a rank receives in a step, whatever the micro-batch."""

@@ -60,9 +60,8 @@ def train_step(
     grads = [grad for weight, grad in zip(job.model.weights, grads, strict=True) if weight.trainable]
 
     terms = job.terms.shares(like=share)
-    sums = sum_over_ranks(
-        torch.stack([share, optimizer.squared_norm(grads), torch.full_like(share, wishes), *terms.values()])
-    )
+    own_norm = job.tallies.vetoed(optimizer.squared_norm(grads))
+    sums = sum_over_ranks(torch.stack([share, own_norm, torch.full_like(share, wishes), *terms.values()]))
     loss_sum, squared_norm, all_wishes, *term_sums = sums
     updating(grads)
     grad_norm, skipped = optimizer.step(grads, squared_norm, lr)

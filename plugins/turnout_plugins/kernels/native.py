@@ -27,13 +27,13 @@ from turnout_plugins.kernels import adamw, cross_entropy, linear
 from turnout_plugins.kernels.activation import KINDS, Activate, ActivateAndProject
 from turnout_plugins.kernels.attention import NativeAttention
 from turnout_plugins.kernels.cpu.recording import record
-from turnout_plugins.kernels.native_experts import ExpertKernels
+from turnout_plugins.kernels.native_quantized import QuantizedKernels
 from turnout_plugins.kernels.norm import Add, AddNorm, Normalize
 from turnout_plugins.kernels.op import cast
 from turnout_plugins.kernels.rope import Heads, Rotate, SplitHeads, SplitNormedHeads, fuses_norms
 
 
-class Native(ExpertKernels):
+class Native(QuantizedKernels):
     """Turnout's C++ and CUDA kernels, compiled at their first use."""
 
     def resolve(self, device: Device, precision: Precision) -> Self:

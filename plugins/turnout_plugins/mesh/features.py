@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
@@ -112,7 +113,10 @@ class SplitFeatures(WholeFeatures):
             for name, axis in cut_axes(block, split).items():
                 parameter = block.get_parameter(name)
                 self.cuts[parameter] = Cut.evenly(mesh, axis, parameter.shape[axis])
-                if axis == 1 and isinstance(holder := block.get_submodule(name.rpartition(".")[0]), Linear):
+                holder = block.get_submodule(name.rpartition(".")[0])
+                if isinstance(holder, Linear) and holder.quantizer is not None:
+                    setattr(holder.quantizer, "over_inputs" if axis == 1 else "over_outputs", self._largest)
+                if axis == 1 and isinstance(holder, Linear):
                     holder.adds_bias = self._rank == 0
                     for dropout in (module for module in holder.modules() if isinstance(module, InputDropout)):
                         dropout.first_feature = self.cuts[parameter].start(1)
@@ -132,6 +136,10 @@ class SplitFeatures(WholeFeatures):
 
     def _sum(self, term: Tensor) -> Tensor:
         return _total(term, self._mesh)
+
+    def _largest(self, magnitudes: Tensor) -> Tensor:
+        dist.all_reduce(magnitudes, dist.ReduceOp.MAX, self._mesh.get_group())
+        return magnitudes
 
     def _merge(self, lse: Tensor) -> Tensor:
         return _gather(lse[None], self._mesh, 0).logsumexp(0)

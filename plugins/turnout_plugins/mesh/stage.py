@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 from turnout.api import Batch, Context, Layout, Objective, Output, expert_parameters, experts_in
 from turnout_plugins.mesh.direct import DirectAllGather, DirectReduceScatter
+from turnout_plugins.mesh.eight_bit import gather_in_8_bits
 from turnout_plugins.mesh.features import WholeFeatures
 from turnout_plugins.mesh.groups import Meshes
 
@@ -136,6 +137,7 @@ class Stage(nn.Module):
                 unit.set_custom_all_gather(cast(Any, DirectAllGather()))
                 unit.set_custom_reduce_scatter(cast(Any, DirectReduceScatter()))
             self._units.append(unit)
+        gather_in_8_bits(layers, layout, precision.compute)
 
     def forward(self, x: Tensor | None = None, *, index: Tensor, work: Pass) -> Tensor:
         """The residual stream after one of the micro-batches, or at the model's end the value to differentiate."""

@@ -10,12 +10,12 @@ import torch
 
 from tests.support.kernels import cpu_tensors_go_to
 from turnout.api import shipped
-from turnout_plugins.kernels.cuda.launches import Launches
 from turnout_plugins.kernels.cuda.program import parameter_block
+from turnout_plugins.kernels.cuda.quantized import QuantizedLaunches
 
 HERE = Path(__file__).parent
-MARGIN = 2**15
-"""16-bit NaNs on each side of a tensor, which show a stray write and spoil the result of a stray read."""
+MARGIN = 2**16
+"""Bytes of NaNs on each side of a tensor, which show a stray write and spoil the result of a stray read."""
 VERDICTS = ["", "a divergent shuffle", "a divergent barrier", "an impossible launch"]
 
 
@@ -61,17 +61,18 @@ class _Fenced:
 
     def __init__(self, tensor, number):
         # NaN in every dtype. Each tensor has its own, or one margin copied onto another would not show.
-        self.tensor, self.nan = tensor, 0x7FC1 + number
-        start = MARGIN + tensor.data_ptr() % 16 // 2
-        memory = torch.full((start + tensor.nbytes // 2 + MARGIN,), self.nan, dtype=torch.int16)
-        self.copy = memory[start:-MARGIN].view(tensor.dtype).view(tensor.shape).copy_(tensor.detach())
-        self.margins = memory[:start], memory[-MARGIN:]
+        self.tensor, nan = tensor, 0x7FC1 + number
+        start = MARGIN + tensor.data_ptr() % 16
+        stop = start + tensor.nbytes
+        memory = torch.full(((stop + MARGIN) // 2,), nan, dtype=torch.int16).view(torch.uint8)
+        self.copy = memory[start:stop].view(tensor.dtype).view(tensor.shape).copy_(tensor.detach())
+        self.margins = [(margin, margin.clone()) for margin in (memory[:start], memory[stop:])]
 
     def copy_back(self):
-        assert all((margin == self.nan).all() for margin in self.margins), "a write out of bounds"
+        assert all(margin.equal(before) for margin, before in self.margins), "a write out of bounds"
         self.tensor.data.copy_(self.copy)
 
 
 def cuda_kernels_on(machine):
     """Inside, Turnout's ops give CPU tensors to the CUDA launches, which this machine runs."""
-    return cpu_tensors_go_to(Launches(lambda device: machine))
+    return cpu_tensors_go_to(QuantizedLaunches(lambda device: machine))

@@ -14,6 +14,7 @@ from turnout_plugins.kernels.adamw import Tensors
 from turnout_plugins.kernels.attention import Attended
 from turnout_plugins.kernels.cpu.experts import ExpertLaunches
 from turnout_plugins.kernels.cpu.library import Library, address
+from turnout_plugins.kernels.cpu.quantized import QuantizedLaunches
 from turnout_plugins.kernels.norm import Four, Maybe
 from turnout_plugins.kernels.op import implement
 
@@ -42,6 +43,7 @@ class Launches:
         implement(device, cross_entropy.cross_entropy, self.cross_entropy)
         implement(device, adamw.adamw, self.adamw)
         ExpertLaunches(self.library).register(device)
+        QuantizedLaunches(self.library).register(device)
 
     # fmt: off
     def add_norm(

@@ -14,7 +14,7 @@ from torch import Tensor
 from turnout.api import Unavailable, internals
 from turnout_plugins.kernels.cpu.build import built
 
-_TAGS = {torch.float32: 0, torch.bfloat16: 1, torch.int64: 0}
+_TAGS = {torch.float32: 0, torch.bfloat16: 1, torch.int64: 0, torch.int32: 0, torch.int8: 0}
 _NUMBERS = {int, float, bool}
 TAPE: ContextVar[list[Callable[[], object]] | None] = ContextVar("tape", default=None)
 """Where each call is also listed, while a step is being recorded."""

@@ -9,7 +9,7 @@ import torch
 from turnout.api import DTYPE_NAMES, Device, Precision, Unavailable
 from turnout_plugins.kernels import cross_entropy
 from turnout_plugins.kernels.cuda.driver import gpu
-from turnout_plugins.kernels.cuda.launches import Launches
+from turnout_plugins.kernels.cuda.quantized import QuantizedLaunches
 from turnout_plugins.kernels.support import Support
 
 _IMPLEMENTATIONS = torch.library.Library("turnout", "IMPL", "CUDA")
@@ -33,4 +33,4 @@ def load(device: Device, precision: Precision) -> Support:
 
 @cache
 def _register() -> None:
-    Launches(gpu).register(_IMPLEMENTATIONS)
+    QuantizedLaunches(gpu).register(_IMPLEMENTATIONS)

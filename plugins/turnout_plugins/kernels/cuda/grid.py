@@ -58,11 +58,6 @@ def tiles(machine: Machine, like: Tensor, *tensors: Maybe, resident: int) -> tup
     return grid, (width, rows % 8 == width % 8 == 0 and not any(starts))
 
 
-def tile_parts(rows: int) -> int:
-    """The rows of column sums that `Tile` leaves."""
-    return ceil(rows, _TILE_SIDE) * _TILE_THREADS // WARP
-
-
 @contextmanager
 def column_sums(machine: Machine, like: Tensor, count: int, totals: Sequence[Maybe]) -> Iterator[list[Maybe]]:
     """For each total that is wanted, `count` rows for a kernel to fill, which are then summed into it."""

@@ -31,8 +31,6 @@ from turnout_plugins.kernels.rope import Heads
 
 _Angles = tuple[Maybe, Maybe, float]
 """Positions, frequencies and magnitude."""
-_WIDE_ONLY: Four = None, None, None, None
-"""For a norm's `quantized`, which is otherwise the 8-bit values, their scale, their peak and the factors."""
 
 
 @dataclass(frozen=True)
@@ -59,19 +57,18 @@ class Launches:
     def add_norm(
         self, out: Four, /, x: Maybe, branch: Maybe, keys: Maybe, positions: Maybe, site: Maybe, rate: float,
         gain: Maybe, shift: Maybe, eps: float, rms: bool, dtype: torch.dtype, center: bool,
-        quantized: Four = _WIDE_ONLY,
     ) -> None:
         like = cast(Tensor, branch if x is None else x)
         rows, width = as_rows(like)
         constants = width, access(width, x, branch, out[1], gain, shift), rms
         grid = Grid(self.machine(like.device), rows, threads_for(width, each=24, most=1024))
         dropout = _dropout(keys, positions, site, rate)
-        grid.run("norm.cu", "add_norm", constants, x, branch, *dropout, gain, shift, eps, *out, *quantized)
+        grid.run("norm.cu", "add_norm", constants, x, branch, *dropout, gain, shift, eps, *out)
 
     def add_norm_backward(
         self, out: Four, /, grad_stream: Maybe, grad_normed: Maybe, source: Maybe, stats: Maybe, keys: Maybe,
         positions: Maybe, site: Maybe, rate: float, gain: Maybe, shift: Maybe, rms: bool, x_dtype: torch.dtype | None,
-        branch_dtype: torch.dtype | None, quantized: Four = _WIDE_ONLY,
+        branch_dtype: torch.dtype | None,
     ) -> None:
         like, (grad_x, grad_branch, *totals) = cast(Tensor, grad_normed if grad_stream is None else grad_stream), out
         machine, (rows, width) = self.machine(like.device), as_rows(like)
@@ -82,7 +79,7 @@ class Launches:
         resident = min(16, 768 // threads)
         grid = Grid(machine, min(rows, resident * machine.multiprocessors), threads, resident)
         with column_sums(machine, like, grid.blocks, totals) as parts:
-            grid.run("norm.cu", "add_norm_backward", constants, *inputs, grad_x, grad_branch, *parts, *quantized)
+            grid.run("norm.cu", "add_norm_backward", constants, *inputs, grad_x, grad_branch, *parts)
 
     def activate_backward(
         self, _: None, /, grad: Tensor, up: Tensor, gate: Maybe, bias: Maybe, kind: int, hidden: Maybe,
