@@ -191,5 +191,5 @@ def all_tokens(train, *overrides, **arguments):
 def batches_of(data, steps, ranks=None, state=None, device=CPU):
     ranks = ranks or World()
     partitioner = data.partitioner(ranks, state or {})
-    with training_batches(data, partitioner, rank=ranks.rank, steps=steps, seed=3, dropout=True, device=device) as some:
+    with training_batches(data, partitioner, ranks=ranks, steps=steps, seed=3, dropout=True, device=device) as some:
         yield from some

@@ -87,10 +87,11 @@ from turnout.data.documents import RowDocuments, TextFormat
 from turnout.data.file_source import FileSource
 from turnout.data.files import is_side_file, list_files
 from turnout.data.formats import Guess, guess_by_signature
+from turnout.data.pieces import current_pieces
 from turnout.data.prepared import MANIFEST, UNFINISHED, open_prepared
 from turnout.data.rows import Choose, Rows
 from turnout.data.splits import refuse_mixed_splits
-from turnout.data.streams import Concatenation, MappedFile, TokenFile, release_pages
+from turnout.data.streams import Concatenation, Deferred, MappedFile, TokenFile, release_pages
 from turnout.data.text_cache import cached_documents, cached_text
 from turnout.data.text_source import find_documents
 from turnout.data.tokenizer import load_tokenizer
@@ -176,6 +177,7 @@ __all__ = [
     "Conversation",
     "CrossEntropy",
     "DataSource",
+    "Deferred",
     "Device",
     "Documents",
     "Dropout",
@@ -275,6 +277,7 @@ __all__ = [
     "cached_file",
     "cached_text",
     "content_hash",
+    "current_pieces",
     "cut_axes",
     "decompressed",
     "divisors",

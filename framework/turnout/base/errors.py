@@ -6,15 +6,22 @@ import os
 import traceback
 from collections.abc import Iterable
 
+from turnout.base.redaction import redact
+
 _NO_ROOM = (*map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)), "No usable temporary directory")
 """How a full disk shows, also in the errors of PyTorch and `tempfile`, which do not keep its number."""
 
 
-class UserError(Exception):
+class _Redacted(Exception):
+    def __str__(self) -> str:
+        return redact(super().__str__())
+
+
+class UserError(_Redacted):
     """A mistake that the user can mend. The message names the cause and the remedy. Exit status 2."""
 
 
-class RunError(Exception):
+class RunError(_Redacted):
     """A run that started and cannot go on. Exit status 1."""
 
 
@@ -43,7 +50,7 @@ def failure_of(error: BaseException) -> tuple[str, int]:
     elif isinstance(error, OSError | RuntimeError) and any(words in str(error) for words in _NO_ROOM):
         message = f"A file cannot be written: {str(error).splitlines()[0]}. Make room, and run the command again."
     else:
-        return "".join(traceback.format_exception(error)).rstrip(), 1
+        return redact("".join(traceback.format_exception(error)).rstrip()), 1
     return "\n".join([message, *getattr(error, "__notes__", ())]), 2 if isinstance(error, UserError) else 1
 
 

@@ -2,9 +2,12 @@
 
 __lazy_modules__ = ["huggingface_hub", "huggingface_hub.errors"]
 
+import hashlib
 import io
 import json
+import math
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,7 +18,11 @@ from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from safetensors import SafetensorError, safe_open
 
 from turnout.base.errors import UserError
-from turnout.base.storage import local_path, reading
+from turnout.base.locations import cache_folder
+from turnout.base.locks import exclusive
+from turnout.base.redaction import redact
+from turnout.base.remote import RemotePath
+from turnout.base.storage import any_path, reading, replacing, signature
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 
@@ -27,7 +34,9 @@ class Repository:
     """A folder, or `name` or `name@revision` on the Hub, from which each file is fetched when it is asked for."""
 
     def __init__(self, reference: str) -> None:
-        self.reference, self._folder = reference, local_path(reference)
+        self.reference, self._folder = redact(reference), any_path(reference)
+        if isinstance(self._folder, RemotePath):
+            self._folder = self._folder.listed()
         self._name = self._revision = None
         self._pinned = False
         if self._folder.is_file():
@@ -115,7 +124,7 @@ class Repository:
     def weight_files(self) -> list[Path]:
         """The one safetensors file, or all the shards."""
         if (single := self.find(WEIGHTS)) is not None:
-            return [single]
+            return [_on_disk(single)]
         if (index := self.read_json(INDEX)) is None:
             raise UserError(
                 f"{self.reference} has no {WEIGHTS}{' that can be downloaded now' if self._name else ''}. "
@@ -129,7 +138,19 @@ class Repository:
         paths = {name: self.find(name) for name in names}
         if missing := [name for name, path in paths.items() if path is None]:
             raise UserError(f"{self.reference} lacks {missing[0]}, which its {INDEX} lists. Copy or download it again.")
-        return [path for path in paths.values() if path is not None]
+        return [_on_disk(path) for path in paths.values() if path is not None]
+
+
+def _on_disk(path: Path) -> Path:
+    """Weights in a bucket are downloaded once, as those on the Hub are."""
+    if not isinstance(path, RemotePath):
+        return path
+    copy = cache_folder("models") / hashlib.sha256(repr((str(path), signature(path))).encode()).hexdigest()[:32]
+    with exclusive(cache_folder("locks") / copy.name, math.inf), reading(path):
+        if not copy.exists():
+            with replacing(copy) as draft, draft.open("wb") as out, path.open("rb") as file:
+                shutil.copyfileobj(file, out, 2**24)
+    return copy
 
 
 @contextmanager

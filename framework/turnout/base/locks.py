@@ -12,6 +12,9 @@ from pathlib import Path
 
 from filelock import SoftFileLease
 
+from turnout.base.claims import claimed
+from turnout.base.remote import RemotePath
+
 LEASE_SECONDS = 30
 _POLL_SECONDS = 0.05
 
@@ -20,7 +23,9 @@ class ReadLock:
     """Keeps `unread` from passing for a file, until this object is released or gone. It needs no right to write."""
 
     def __init__(self, path: Path) -> None:
-        descriptor = os.open(path, os.O_RDONLY)
+        descriptor = os.open(
+            os.devnull if isinstance(path, RemotePath) else path, os.O_RDONLY
+        )  # A bucket has no locks.
         self.release = weakref.finalize(self, os.close, descriptor)
         with suppress(OSError):  # A file system without flock can still be read.
             fcntl.flock(descriptor, fcntl.LOCK_SH)
@@ -39,8 +44,12 @@ def exclusive(path: Path, seconds: float) -> Iterator[Callable[[], bool]]:
     """Hold a lock file, and give a test of whether it is still held. Raises `TimeoutError` after `seconds` of waiting.
 
     Without flock, the lock is a lease that a thread renews. Another process takes over one that it has seen go
-    unrenewed for `LEASE_SECONDS`, so a holder that was suspended for that long has lost it.
+    unrenewed for `LEASE_SECONDS`, so a holder that was suspended for that long has lost it. So it is in a bucket.
     """
+    if isinstance(path, RemotePath):
+        with claimed(path, LEASE_SECONDS) as held:
+            yield held
+        return
     with path.open("ab") as file:
         deadline = time.monotonic() + seconds
         while True:

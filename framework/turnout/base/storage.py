@@ -2,11 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+import tempfile
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from turnout.base.errors import UserError
+from turnout.base.locations import cache_folder
+from turnout.base.remote import RemotePath, concurrently
 
 DRAFT = ".draft-"
 """What the name of anything unfinished starts with."""
@@ -27,13 +30,53 @@ def local_path(value: str | Path) -> Path:
     return Path(os.path.expanduser(value))  # noqa: PTH111  # `Path.expanduser` raises for a file named `~draft`.
 
 
+def any_path(value: str | Path) -> Path:
+    """The local path or the URL that a user gave."""
+    if isinstance(value, RemotePath):
+        return value
+    if str(value).startswith("file://"):
+        return Path(str(value).removeprefix("file://"))
+    return RemotePath.parse(str(value)) if is_url(value) else local_path(value)
+
+
+@contextmanager
+def staged(folder: RemotePath, last: Collection[str]) -> Iterator[Path]:
+    """A local folder to fill, whose files then go into an empty one in a bucket, with those that mark it whole last."""
+    if folder.exists():
+        raise UserError(f"{folder} exists and is not empty. Choose another; nothing is overwritten.")
+    probe = folder / f"{DRAFT}probe"
+    with writing(folder):  # A bucket that cannot be written to shows before the work is done.
+        probe.touch()
+        probe.unlink()
+    with tempfile.TemporaryDirectory(dir=cache_folder("staging")) as name:
+        yield (draft := Path(name, folder.name))
+        files, written = sorted(draft.iterdir(), key=lambda file: file.name in last), []
+        try:
+            with writing(folder):
+                for file in files:
+                    (folder / file.name).upload(file, replace=False)
+                    written.append(folder / file.name)
+        except BaseException:
+            with suppress(UserError):
+                concurrently(RemotePath.unlink, written)
+            raise
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"Cannot write to {path}: {error.strerror or error}. Mend that, or choose another.") from error
+
+
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Report a failure to read as the user's to mend."""
     try:
         yield
     except OSError as error:
-        name = os.fsdecode(error.filename or path)
+        name = os.fsdecode(error.filename) if error.filename else path
         raise UserError(f"Cannot read {name}: {error.strerror or error}.") from error
 
 
@@ -59,6 +102,11 @@ def replacing(path: Path) -> Iterator[Path]:
 
     Each call has a draft of its own, so processes that write the same file need no lock.
     """
+    if isinstance(path, RemotePath):
+        with tempfile.TemporaryDirectory() as folder:
+            yield Path(folder, path.name)
+            path.upload(Path(folder, path.name), replace=True)
+        return
     draft = path.with_name(f"{DRAFT}{os.urandom(4).hex()}-{path.name}")
     try:
         yield draft

@@ -12,7 +12,18 @@ from turnout.base.collective import from_all_ranks, on_first_rank
 from turnout.base.errors import UserError
 from turnout.base.hardware import World
 from turnout.base.locks import ReadLock
-from turnout.checkpoints.format import FORMAT, MANIFEST, STATE, Checkpoint, Manifest, State, digest, list_checkpoints
+from turnout.base.remote import RemotePath
+from turnout.checkpoints.format import (
+    BLOCK_BYTES,
+    FORMAT,
+    MANIFEST,
+    STATE,
+    Checkpoint,
+    Manifest,
+    State,
+    digest,
+    list_checkpoints,
+)
 from turnout.checkpoints.store import CheckpointStore
 
 _MAX_MANIFEST_BYTES = 2**26
@@ -55,14 +66,19 @@ def newest_whole(paths: Sequence[Path], world: World | None = None) -> tuple[Che
 
 def _open(path: Path, world: World) -> Checkpoint | str:
     """The checkpoint, or else what is wrong with this rank's share of its files."""
-    reading = MANIFEST
+    reading, path = MANIFEST, path.listed() if isinstance(path, RemotePath) else path
     try:
         lock = ReadLock(path / MANIFEST)
         manifest = _read_manifest(path)
         for name, block, expected in _share(manifest, world):
             if not (path / name).is_file():
                 raise FileNotFoundError(0, "", name)
-            if digest(path / name, block, len(expected)) != expected[block]:
+            if isinstance(path, RemotePath) and len(expected) > 1:
+                # A store checks what it is sent, and hashing would fetch every weight a second time.
+                whole = -(-(path / name).stat().st_size // BLOCK_BYTES) == len(expected)
+            else:
+                whole = digest(path / name, block, len(expected)) == expected[block]
+            if not whole:
                 return f"{name} is truncated or altered"
         reading = STATE
         return Checkpoint(path, State.read(path), manifest, lock)

@@ -19,6 +19,7 @@ from pydantic_core import to_jsonable_python
 
 from turnout.base.errors import UserError
 from turnout.base.locks import ReadLock
+from turnout.base.remote import RemotePath
 from turnout.base.storage import reading
 from turnout.checkpoints.adaptation import Adaptation
 from turnout.checkpoints.lineage import Parent, Progress
@@ -161,7 +162,11 @@ def step_of(checkpoint: Path) -> int:
 
 def list_checkpoints(folder: Path) -> list[Path]:
     """The checkpoints in a run's `checkpoints` folder, oldest first."""
-    return sorted((path for path in folder.glob("step-*") if re.fullmatch(r"step-[0-9]+", path.name)), key=step_of)
+    named = (path for path in folder.glob("step-*") if re.fullmatch(r"step-[0-9]+", path.name))
+    # On a disk, a checkpoint gets its name last. In a bucket, it gets its manifest last.
+    return sorted(
+        (path for path in named if not isinstance(path, RemotePath) or (path / MANIFEST).exists()), key=step_of
+    )
 
 
 def digest(path: Path, block: int = 0, blocks: int = 1) -> str:

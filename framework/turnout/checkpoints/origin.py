@@ -4,10 +4,9 @@ import os
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from turnout.base.errors import UserError
-from turnout.base.storage import local_path
+from turnout.base.storage import any_path
 from turnout.checkpoints.blocks import choose_block, computes_alike
 from turnout.checkpoints.format import Checkpoint, State, list_checkpoints
 from turnout.checkpoints.growth import with_rows
@@ -26,7 +25,7 @@ _FOR_ANOTHER_RUN = "Put it back, or start from what `turnout export RUN DIR mode
 
 def open_pretrained(reference: str, registry: Registry | None = None) -> Pretrained:
     """The model that `model.init_from` names."""
-    path = local_path(reference)
+    path = any_path(reference)
     return as_plain_model(open_run(path), registry) if is_run(path) else open_hugging_face(reference, registry)
 
 
@@ -67,9 +66,9 @@ def is_same_reference(named: str, state: State) -> bool:
 
 def _open_base(reference: str, fingerprint: str, registry: Registry) -> Pretrained:
     """Of a run's checkpoints, the one with this fingerprint is taken, and not the newest."""
-    if not Path(reference).is_dir() and Path(reference).is_absolute():
+    if not any_path(reference).is_dir() and any_path(reference).is_absolute():
         raise UserError(f"There is nothing at {reference}.")
-    for checkpoint in list_checkpoints(CheckpointStore(Path(reference)).checkpoints):
+    for checkpoint in list_checkpoints(CheckpointStore(any_path(reference)).checkpoints):
         with suppress(OSError):
             if fingerprint_of(checkpoint) == fingerprint:
                 reference = str(checkpoint)

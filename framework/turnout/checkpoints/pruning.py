@@ -1,12 +1,14 @@
 """Which checkpoints a run keeps, and removing the others."""
 
 import json
+import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from turnout.base.errors import UserError
 from turnout.checkpoints.format import Checkpoint, State, list_checkpoints, step_of
 from turnout.checkpoints.store import METRICS, CheckpointStore
 
@@ -83,14 +85,15 @@ def keep_as_base(saved: Checkpoint, run_dir: Path) -> None:
     """Mark a checkpoint that holds the frozen weights of another run, so that its own never prunes it."""
     # Pruning spares a finished run's anyway. And a folder that this launch cannot write to is no reason to refuse it.
     if not saved.state.finished:
-        with suppress(OSError), (saved.path / _ADAPTED_BY).open("ab") as file:
-            file.write(bytes(run_dir) + b"\n")
+        with suppress(OSError, UserError):
+            earlier = mark.read_bytes() if (mark := saved.path / _ADAPTED_BY).exists() else b""
+            mark.write_bytes(earlier + os.fsencode(f"{run_dir}\n"))
 
 
 def _validation_losses(store: CheckpointStore) -> dict[int, float]:
     """By step. A checkpoint is saved before its step is evaluated, so only the metrics have these."""
     losses = {}
-    with (store.path / METRICS).open("rb") as file:
+    with (store.desk / METRICS).open("rb") as file:
         for line in file:
             if b'"val_loss"' in line:
                 with suppress(ValueError):  # The last line may be half written.

@@ -13,8 +13,7 @@ import torch
 import torch.distributed as dist
 
 from turnout.base.collective import gathered_on_first_rank, on_first_rank
-from turnout.base.errors import RunError
-from turnout.base.storage import sync
+from turnout.base.errors import RunError, UserError
 from turnout.checkpoints.format import (
     CARRIED,
     FORMAT,
@@ -125,8 +124,9 @@ class Saver:
 
     def _write(self, name: str, snapshot: Snapshot | str) -> None:
         draft = self.store.draft(f"{name}-{self._launch}")
+        obstacle = on_first_rank(lambda: self._make_way(name), self._group)
         try:
-            written = snapshot if isinstance(snapshot, str) else self._write_files(draft, snapshot)
+            written = obstacle or (snapshot if isinstance(snapshot, str) else self._write_files(draft, name, snapshot))
         except Exception as error:
             written = _describe(error)
         if isinstance(snapshot, Snapshot):
@@ -135,7 +135,16 @@ class Saver:
         if failure := on_first_rank(lambda: self._commit(draft, name, results), self._group):
             raise RunError(f"Could not save {self.store.checkpoints / name}: {failure}. Earlier checkpoints are kept.")
 
-    def _write_files(self, draft: Path, snapshot: Snapshot) -> _Written:
+    def _make_way(self, name: str) -> str | None:
+        """Returns what went wrong, if anything did."""
+        try:
+            self.store.require(self._may_write)
+            self.store.make_way(name)
+        except Exception as error:
+            return _describe(error)
+        return None
+
+    def _write_files(self, draft: Path, checkpoint: str, snapshot: Snapshot) -> _Written:
         draft.mkdir(parents=True, exist_ok=True)
         file = draft / f"rank-{self._rank:05d}.safetensors"
         regions, paths = write_shards(file, snapshot.shards), [file]
@@ -151,7 +160,7 @@ class Saver:
                 (draft / TOKENIZER).mkdir()
                 self._tokenizer.save(draft / TOKENIZER)
                 paths += filter(Path.is_file, (draft / TOKENIZER).rglob("[!.]*"))
-        return _Written(draft.name, _sealed(draft, paths), {file.name: regions})
+        return _Written(draft.name, self._sealed(draft, checkpoint, paths), {file.name: regions})
 
     def _commit(self, draft: Path, name: str, results: Sequence[_Written | str]) -> str | None:
         """On rank 0, once all ranks have written. Returns what went wrong, if anything did."""
@@ -165,22 +174,21 @@ class Saver:
                     raise RunError("the ranks hold different steps")
                 files |= result.digests
                 regions |= result.regions
-            if not self._may_write():
-                raise RunError("another launch has taken the run folder over")
+            self.store.require(self._may_write)
             (draft / INDEX).write_text(Index.of(regions).model_dump_json(), encoding="utf-8")
-            self.store.commit(draft, name, Manifest(format=FORMAT, files=files | _sealed(draft, [draft / INDEX])))
+            files |= self._sealed(draft, name, [draft / INDEX])
+            self.store.commit(draft, name, Manifest(format=FORMAT, files=files), self._may_write)
         except Exception as error:
             shutil.rmtree(draft, ignore_errors=True)
             return _describe(error)
         return None
 
-
-def _sealed(draft: Path, paths: Sequence[Path]) -> dict[str, str | list[str]]:
-    """Put files on disk for good, and return their entries in the manifest."""
-    for path in paths:
-        sync(path)
-    return {path.relative_to(draft).as_posix(): digests(path) for path in paths}
+    def _sealed(self, draft: Path, name: str, paths: Sequence[Path]) -> dict[str, str | list[str]]:
+        """Store files for good, and return their entries in the manifest."""
+        entries = {path.relative_to(draft).as_posix(): digests(path) for path in paths}
+        self.store.seal(draft, name, paths)
+        return entries
 
 
 def _describe(error: Exception) -> str:
-    return str(error) if isinstance(error, OSError | RunError) else f"{type(error).__name__}: {error}"
+    return str(error) if isinstance(error, OSError | RunError | UserError) else f"{type(error).__name__}: {error}"

@@ -3,9 +3,11 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from pydantic import BaseModel
@@ -13,10 +15,13 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from turnout.base.errors import UserError
+from turnout.base.remote import RemotePath, concurrently
 from turnout.base.storage import reading
 from turnout.contracts.weight import Weight
 
 _OFFSETS = "DCP_SHARDING_INFO"
+_Read = Callable[[int, int], Tensor]
+"""From an offset and a count to those bytes of a file."""
 _DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -79,8 +84,8 @@ class Index(BaseModel, frozen=True, defer_build=True):
         """The index of a checkpoint of format 1, which has none of its own."""
         regions = {}
         for name in files:
-            with (folder / name).open("rb") as file:
-                header = _Header.read(file).entries
+            with _ranges_of(folder / name) as (read, _):
+                header = _Header.read(read).entries
             offsets = json.loads(header["__metadata__"][_OFFSETS])
             regions[name] = {
                 tensor: Region(tuple(entry["saved_offsets"]), tuple(header[tensor]["shape"]))
@@ -121,13 +126,10 @@ class ShardReader:
             for name, stored in self._sources_of(shard).items():
                 reads[name].append((shard, stored))
         for name, wanted in reads.items():
-            with reading(self._folder / name), (self._folder / name).open("rb") as file:
+            with reading(self._folder / name), _ranges_of(self._folder / name) as (read, each):
                 if name not in self._headers:
-                    self._headers[name] = _Header.read(file)
-                for shard, stored in wanted:
-                    common = stored.overlap(Region.of(shard))
-                    values = self._headers[name].tensor(file, shard.name, common.within(stored))
-                    shard.values[common.within(Region.of(shard))].copy_(values)
+                    self._headers[name] = _Header.read(read)
+                each(partial(_copy, self._headers[name], read), wanted)
 
     def _sources_of(self, shard: Weight) -> dict[str, Region]:
         """The files that hold a part of a shard, and the region of its tensor that each has."""
@@ -155,17 +157,47 @@ class _Header(NamedTuple):
     data_start: int
 
     @classmethod
-    def read(cls, file: BinaryIO) -> Self:
-        length = int.from_bytes(file.read(8), "little")
-        return cls(json.loads(file.read(length)), 8 + length)
+    def read(cls, read: _Read) -> Self:
+        length = int.from_bytes(read(0, 8).numpy().tobytes(), "little")
+        return cls(json.loads(read(8, length).numpy().tobytes()), 8 + length)
 
-    def tensor(self, file: Any, name: str, part: tuple[slice, ...]) -> Tensor:
+    def tensor(self, read: _Read, name: str, part: tuple[slice, ...]) -> Tensor:
         """A part of a stored tensor. Only its rows are read."""
         entry = self.entries[name]
         dtype, row = _DTYPES[entry["dtype"]], entry["shape"][1:]
         rows, row_bytes = part[0] if part else slice(0, 1), math.prod(row) * dtype.itemsize
-        raw = torch.empty((rows.stop - rows.start) * row_bytes, dtype=torch.uint8, device="cpu")
-        file.seek(self.data_start + entry["data_offsets"][0] + rows.start * row_bytes)
-        if file.readinto(raw.numpy()) != len(raw):
-            raise OSError("it is shorter than when it was verified")
+        raw = read(
+            self.data_start + entry["data_offsets"][0] + rows.start * row_bytes, (rows.stop - rows.start) * row_bytes
+        )
         return raw.view(dtype).view(-1, *row)[:, *part[1:]] if part else raw.view(dtype).view(())
+
+
+@torch.no_grad()
+def _copy(header: _Header, read: _Read, wanted: tuple[Weight, Region]) -> None:
+    shard, stored = wanted
+    common = stored.overlap(Region.of(shard))
+    shard.values[common.within(Region.of(shard))].copy_(header.tensor(read, shard.name, common.within(stored)))
+
+
+@contextmanager
+def _ranges_of(path: Path) -> Iterator[tuple[_Read, Callable[..., object]]]:
+    """How to read a file's ranges, and how to call a function that does so for each of some items."""
+
+    def reader(fill: Callable[[int, Any], int]) -> _Read:
+        def read(start: int, count: int) -> Tensor:
+            raw = torch.empty(count, dtype=torch.uint8, device="cpu")
+            if fill(start, raw.numpy()) != count:
+                raise OSError("it is shorter than when it was verified")
+            return raw
+
+        return read
+
+    def from_disk(start: int, into: Any) -> int:
+        file.seek(start)
+        return file.readinto(into)
+
+    if isinstance(path, RemotePath):
+        yield reader(path.opened().read_into), concurrently
+        return
+    with path.open("rb") as file:
+        yield reader(from_disk), lambda function, items: list(map(function, items))

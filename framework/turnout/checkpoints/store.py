@@ -1,10 +1,12 @@
 """Where a run keeps its checkpoints, and how one comes and goes there: whole, or not at all."""
 
 import shutil
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from turnout.base.errors import RunError
 from turnout.base.locks import unread
 from turnout.base.storage import DRAFT, publish, sync
 from turnout.checkpoints.format import MANIFEST, Manifest
@@ -16,6 +18,11 @@ RECIPE, METRICS = "recipe.yaml", "metrics.jsonl"
 class CheckpointStore:
     path: Path
     """The run folder."""
+
+    @property
+    def desk(self) -> Path:
+        """Where a launch writes all but the checkpoints. It is a local folder even if the run's is not."""
+        return self.path
 
     @property
     def checkpoints(self) -> Path:
@@ -30,8 +37,22 @@ class CheckpointStore:
         """Whether the run has ever had a checkpoint, even if none is here now."""
         return (self.path / ".saved").exists()
 
-    def commit(self, draft: Path, name: str, manifest: Manifest) -> None:
-        """Make a checkpoint of a draft whose files are all on disk."""
+    def make_way(self, name: str) -> None:
+        """Rank 0 calls this before any rank seals its files for a checkpoint."""
+
+    def seal(self, draft: Path, name: str, files: Sequence[Path]) -> None:
+        """Store some of a draft's files for good."""
+        for file in files:
+            sync(file)
+
+    @staticmethod
+    def require(may_write: Callable[[], bool]) -> None:
+        if not may_write():
+            raise RunError("another launch has taken the run folder over")
+
+    def commit(self, draft: Path, name: str, manifest: Manifest, may_write: Callable[[], bool]) -> None:
+        """Make a checkpoint of a draft whose files are all sealed."""
+        self.require(may_write)
         (draft / MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
         for path in (draft / MANIFEST, *{(draft / file).parent for file in manifest.files}):
             sync(path)

@@ -10,6 +10,7 @@ import typer
 
 import turnout
 from turnout.base.errors import Interrupted, UserError
+from turnout.base.storage import any_path
 from turnout.cli.arguments import NprocOption
 from turnout.launch.folder import RunFolder
 
@@ -55,5 +56,5 @@ def compare(
 def _names_runs(first: str, others: list[str], *, varied: bool) -> bool:
     """A folder may share its name with a built-in recipe, so where something is varied only a run counts."""
     if varied:
-        return RunFolder(Path(first)).metrics.exists()
-    return any(Path(word).is_dir() or "=" not in word for word in others) or Path(first).is_dir()
+        return RunFolder(any_path(first)).metrics.exists()
+    return any(any_path(word).is_dir() or "=" not in word for word in others) or any_path(first).is_dir()

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import turnout
-from turnout.base.storage import local_path
+from turnout.base.storage import any_path
 from turnout.base.terminal import printable
 
 
@@ -34,6 +34,6 @@ def export(
     config = turnout.export(
         run, folder, *(overrides or ()), dtype=dtype, tokenizer=tokenizer, architecture=architecture, adapter=adapter
     )
-    size = sum(path.stat().st_size for path in local_path(folder).iterdir())
+    size = sum(path.stat().st_size for path in any_path(folder).iterdir())
     what = f"LoRA of rank {config['r']}" if adapter else f"{config['architectures'][0]} in {config['dtype']}"
     print(printable(f"{folder}: {what}, {size / 1e6:,.1f} MB"))

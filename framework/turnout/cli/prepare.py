@@ -16,7 +16,7 @@ def _reading(help: str) -> Any:
 
 def prepare(
     inputs: Annotated[
-        list[Path],
+        list[str],
         typer.Argument(
             metavar="INPUT...",
             help="Files, folders or globs of any data that a recipe can name: text, JSON, CSV, Parquet, Arrow, "

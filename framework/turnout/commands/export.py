@@ -6,7 +6,7 @@ from typing import Any
 
 from turnout.base.errors import UserError, suggestion
 from turnout.base.hub import CONFIG
-from turnout.base.storage import local_path
+from turnout.base.storage import any_path
 from turnout.checkpoints.blocks import choose_block
 from turnout.checkpoints.format import Checkpoint
 from turnout.checkpoints.huggingface.carried import settings
@@ -35,7 +35,7 @@ def export(
     An adapter is merged into the weights. With `adapter`, it is written alone, for PEFT, and its config is returned.
     The overrides that apply are `plugins=...`, for unpackaged plugins, and `model.init_from=...`, for a moved base.
     """
-    run, folder = local_path(run), local_path(folder)
+    run, folder = any_path(run), any_path(folder)
     stored = next((each for name, each in DTYPES.items() if name == dtype.lower()), None)
     if stored is None:
         raise UserError(f"There is no dtype '{dtype}'. {suggestion(dtype, DTYPES)}")
@@ -70,5 +70,5 @@ def _check_has_adapter(saved: Checkpoint) -> None:
         raise UserError(f"{saved.path} was trained without an adapter. {remedy}")
     if adaptation.base is None:
         raise UserError(f"{saved.path} started from random weights, so there is no model to load it onto. {remedy}")
-    if is_run(Path(base := adaptation.base.location)):
+    if is_run(any_path(base := adaptation.base.location)):
         warnings.warn(f"PEFT loads this adapter onto the model that `turnout export {base} DIR` writes.", stacklevel=3)

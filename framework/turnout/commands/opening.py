@@ -12,6 +12,7 @@ import torch
 
 from turnout.base.errors import UserError
 from turnout.base.hardware import Device, World, find_device
+from turnout.base.storage import any_path
 from turnout.checkpoints.blocks import without_kernels
 from turnout.checkpoints.format import Checkpoint, State
 from turnout.checkpoints.origin import open_pretrained, with_base, with_block_for
@@ -43,8 +44,8 @@ class Opened:
 def open_model(reference: str, overrides: Sequence[str], applicable: Collection[str], world: World) -> Opened:
     """A run or a Hugging Face model. `applicable` are the keys and sections, beyond the usual, that may be set."""
     state = None
-    if is_run(Path(reference)):
-        saved = with_named_base(open_run(Path(reference), world if world.size > 1 else None), overrides)
+    if is_run(any_path(reference)):
+        saved = with_named_base(open_run(any_path(reference), world if world.size > 1 else None), overrides)
         model, state = Pretrained.of(saved), saved.state
         applicable = [*applicable, *base_keys(state)]
     else:

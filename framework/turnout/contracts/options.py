@@ -3,10 +3,20 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    field_validator,
+)
 
 from turnout.base.errors import UserError
-from turnout.base.storage import local_path
+from turnout.base.remote import RemotePath
+from turnout.base.storage import any_path, is_url
 
 Auto = Literal["auto"]
 
@@ -48,7 +58,7 @@ class Text(str):
 def locate(value: str | Path) -> Path:
     """The absolute path that a recipe's value names."""
     folder = value.folder if isinstance(value, Text) else Path()
-    return (folder / local_path(value)).resolve()
+    return (folder / any_path(value)).resolve()
 
 
 def _path(value: Any) -> Any:
@@ -62,11 +72,16 @@ def _path(value: Any) -> Any:
 
 
 def _path_or_name(value: Any) -> Any:
-    return str(path) if value and isinstance(value, str | Path) and (path := _path(value)).exists() else value
+    named = value and isinstance(value, str | Path)
+    return str(path) if named and (is_url(path := _path(value)) or path.exists()) else value
 
 
-RecipePath = Annotated[Path, BeforeValidator(_path)]
-"""A path relative to the file that gives it, or to the working folder when an override does."""
+def _located(value: Any, as_local: ValidatorFunctionWrapHandler) -> Any:
+    return path if isinstance(path := _path(value), RemotePath) else as_local(path)
+
+
+RecipePath = Annotated[Path, WrapValidator(_located)]
+"""A URL, or a path relative to the file that gives it, or to the working folder when an override does."""
 
 PathOrName = Annotated[str, BeforeValidator(_path_or_name)]
 """An absolute path if the value names something on disk, and otherwise the name as it was typed."""

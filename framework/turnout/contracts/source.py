@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from turnout.base.remote import RemotePath, concurrently
+from turnout.base.requests import CONCURRENCY
 from turnout.contracts.options import Options
 from turnout.contracts.tokenizer import Tokenizer
 
@@ -56,9 +58,29 @@ class TokenStream(ABC):
     def windows(self, starts: NDArray[np.int64], length: int) -> Ids:
         """(len(starts), length): the tokens from each of these offsets."""
         rows = np.empty((len(starts), length), np.int64)
-        for row, start in zip(rows, starts.tolist(), strict=True):
-            row[:] = self.read(start, start + length)
+
+        def fill(row: int) -> None:
+            rows[row] = self.read(start := int(starts[row]), start + length)
+
+        self.each(fill, range(len(starts)))
         return rows
+
+    @property
+    def remote(self) -> bool:
+        """Whether reading it may wait for a store. Such a stream is never read whole to be checked."""
+        return bool(self.files) and isinstance(self.files[0], RemotePath)
+
+    def each(self, read: Callable[[int], None], items: range) -> None:
+        """Call a function that reads this stream for each item, and many at once if it is remote."""
+
+        def share(own: range) -> None:
+            for item in own:
+                read(item)
+
+        if self.remote:
+            concurrently(share, [items[first::CONCURRENCY] for first in range(min(CONCURRENCY, len(items)))])
+        else:
+            share(items)
 
     def locate(self, offset: int) -> str:
         """Where a token is stored, for messages."""

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, compress
 from typing import Any
 
 from turnout.base.errors import UserError
@@ -17,17 +17,20 @@ from turnout.contracts.source import TokenStream
 from turnout.contracts.tokenizer import Tokenizer
 from turnout.data.agreement import agreed_tokenizer, check_template
 from turnout.data.cache import hash_of
+from turnout.data.likeness import Likeness
 from turnout.data.masks import check_boundaries, find_markers
 from turnout.data.mixture import Mixture, turns
 from turnout.data.overlap import find_overlap
 from turnout.data.packing import PackedSpan
+from turnout.data.pieces import Pieces, opening_with
 from turnout.data.places import Bookmark, Reading
 from turnout.data.record import Findings, WholeHash
 from turnout.data.sources import Entry, blame, find_entries, named_sets
-from turnout.data.span import MAX_SCANNED_TOKENS, Span, Survey, survey
+from turnout.data.span import MAX_SCANNED_TOKENS, Span, Survey, glance, survey
 from turnout.recipe.recipe import Recipe
 
 _MAX_VOCABULARY = 2**24
+_SMALL_REMOTE_TOKENS = 2**18
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,8 @@ class Data:
     """For each name, which of `validation` have it."""
     start: Bookmark = field(default_factory=Bookmark)
     """Where a branch's parent left off."""
+    likeness: Likeness = field(default_factory=Likeness)
+    pieces: Pieces = field(default_factory=Pieces)
 
     @property
     def samples(self) -> int:
@@ -89,8 +94,17 @@ class Data:
 
     def record(self) -> dict[str, Any]:
         """What a checkpoint keeps about this data, as JSON values."""
-        return {"train": self.fingerprint, "val": self.validation_fingerprint, **self.findings.record()} | (
-            {"conversations": True} if any(span.packed for span in self.train) else {}
+        return {
+            "train": self.fingerprint,
+            "val": self.validation_fingerprint,
+            **self.findings.record(),
+            **self.likeness.record(),
+        } | ({"conversations": True} if any(span.packed for span in self.train) else {})
+
+    def is_as_recorded(self, record: Mapping[str, Any], split: str) -> bool:
+        """Whether `train` or `val` has the tokens that a checkpoint's record shows, wherever either copy lies."""
+        return self.likeness.matches(
+            record, split, self.fingerprint if split == "train" else self.validation_fingerprint
         )
 
     def partitioner(self, ranks: World, state: dict[str, Any]) -> Mixture:
@@ -133,8 +147,10 @@ def _open(recipe: Recipe, seq_len: int, of_model: Tokenizer | None, vocab_size: 
     listed = find_entries(recipe, "train") if training or settings.val_fraction else []
     held_out = find_entries(recipe, "val")
     entries = [*listed, *held_out]
-    named = agreed_tokenizer(recipe, entries, of_model)
-    streams = [entry.open(named) for entry in entries]
+    with opening_with(pieces := Pieces(None if settings.cache_limit == "auto" else settings.cache_limit)):
+        named = agreed_tokenizer(recipe, entries, of_model)
+        streams = [entry.open(named) for entry in entries]
+    pieces.in_ranges = True  # Until the loader knows what it will read.
     tokenizer = named or next((stream.tokenizer for stream in streams if stream.tokenizer), None)
     if tokenizer and not named and not listed and vocab_size not in (None, tokenizer.vocab_size):
         raise recipe.error("data.val", "the model has no tokenizer to read this text with. Set data.tokenizer.")
@@ -144,7 +160,8 @@ def _open(recipe: Recipe, seq_len: int, of_model: Tokenizer | None, vocab_size: 
 
     # Where text alone chose the tokenizer, token files beside it must fit that one, or they were made by another.
     bound = tokenizer.vocab_size if tokenizer and not named else vocab_size or _MAX_VOCABULARY
-    surveys = _survey(listed, streams[: len(listed)], bound) + _survey(held_out, streams[len(listed) :], bound)
+    groups = (listed, streams[: len(listed)]), (held_out, streams[len(listed) :])
+    surveys = [found for group in groups for found in _survey(*group, bound, searching=vocab_size is None)]
     if vocab_size is None:
         bound = vocab_size = _vocabulary_of(recipe, surveys)
         notes.append(f"No tokenizer is named, so the vocabulary is the data's largest id plus one: {vocab_size:,}.")
@@ -166,8 +183,17 @@ def _open(recipe: Recipe, seq_len: int, of_model: Tokenizer | None, vocab_size: 
     notes += [note for span in (*train, *validation.values()) for note in span.notes()]
     unseen = _held_out(recipe, train, validation, notes)
     weights = [entry.settings.weight or span.samples for entry, span in zip(listed, train, strict=False)]
-    digests = {entry: found.digest for entry, found in zip(entries, surveys, strict=True)}
-    scored = [(digests[entry], span.start, *span.labeling) for entry, span in validation.items()]
+
+    def fingerprints(found: Sequence[Survey]) -> dict[str, str | None]:
+        scored = [
+            (found[entries.index(entry)].digest, span.start, *span.labeling) for entry, span in validation.items()
+        ]
+        return {"train": _fingerprint(train, found, weights), "val": hash_of(scored)[:16] if scored else None}
+
+    exact = fingerprints(surveys)
+    glanced = [
+        found if found.glanced else glance(stream, bound) for stream, found in zip(streams, surveys, strict=True)
+    ]
     return Data(
         recipe,
         train,
@@ -176,9 +202,11 @@ def _open(recipe: Recipe, seq_len: int, of_model: Tokenizer | None, vocab_size: 
         seq_len,
         vocab_size,
         tokenizer,
-        fingerprint=_fingerprint(train, surveys, weights),
+        fingerprint=str(exact["train"]),
         notes=notes,
-        validation_fingerprint=hash_of(scored)[:16] if scored else None,
+        validation_fingerprint=exact["val"],
+        likeness=Likeness(fingerprints(glanced), list(compress(streams, (found.glanced for found in surveys)))),
+        pieces=pieces,
         held_out=unseen,
         findings=Findings(train, _whole_hashes(entries, streams, surveys)),
         validation_sets=named_sets(list(validation)),
@@ -214,20 +242,27 @@ def _whole_hashes(
     """For the streams whose fingerprint covers only samples, by their place in the recipe."""
     hashes, places = {}, Counter[str]()
     for entry, stream, found in zip(entries, streams, surveys, strict=True):
-        if stream.files and not (found.complete or stream.digest):
+        if stream.files and not (found.complete or found.glanced or stream.digest):
             hashes[f"{entry.key}.{places[entry.key]}"] = WholeHash(stream, found.digest)
         places[entry.key] += 1
     return hashes
 
 
-def _survey(entries: Sequence[Entry], streams: Sequence[TokenStream], bound: int) -> list[Survey]:
-    """Read the shortest streams in full, as many as the limit allows, and parts of the rest."""
+def _survey(entries: Sequence[Entry], streams: Sequence[TokenStream], bound: int, *, searching: bool) -> list[Survey]:
+    """Read the shortest streams in full, as many as the limit allows, and parts of the rest.
+
+    A remote one is read in full only if it is small, or if the run is `searching` for the largest id.
+    """
     shortest = sorted(range(len(streams)), key=lambda index: streams[index].length)
     totals = dict(zip(shortest, accumulate(streams[index].length for index in shortest), strict=True))
     surveys = []
     for index, entry in enumerate(entries):
         with blame(entry.node, entry.key):
-            surveys.append(survey(streams[index], bound, complete=totals[index] <= MAX_SCANNED_TOKENS))
+            stream, complete = streams[index], totals[index] <= MAX_SCANNED_TOKENS
+            if stream.remote and not (complete and (searching or stream.length <= _SMALL_REMOTE_TOKENS)):
+                surveys.append(glance(stream, bound))
+            else:
+                surveys.append(survey(stream, bound, complete=complete))
     return surveys
 
 

@@ -1,11 +1,16 @@
 """From a path that a user typed to the files that it stands for."""
 
+__lazy_modules__ = ["fsspec.utils"]
+
 import glob
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from fsspec.utils import glob_translate
+
 from turnout.base.errors import UserError
+from turnout.base.remote import RemotePath
 from turnout.base.storage import reading
 
 _SIDE_FILE = re.compile(
@@ -34,8 +39,11 @@ _SIDE_FILE = re.compile(
 def list_files(path: Path) -> list[Path]:
     """The file itself, or the files in a folder or matching a glob, sorted. Hidden ones count only when named."""
     with reading(path):
-        matches = [path] if path.exists() else _matches(path)
-        files = sorted({file for match in matches for file in _walk(match, ())})
+        if isinstance(path, RemotePath):
+            matches = files = _objects(path)
+        else:
+            matches = [path] if path.exists() else _matches(path)
+            files = sorted({file for match in matches for file in _walk(match, ())})
     if not files:
         problem = "holds no files" if matches else "does not exist" if glob.escape(path.name) == path.name else None
         raise UserError(f"{path} {problem or 'matches no files'}. Check the path.")
@@ -49,7 +57,33 @@ def is_side_file(path: Path) -> bool:
 
 def root_of(path: Path) -> Path:
     """The folder itself, or the deepest one that holds a file or all that a glob matches."""
+    if isinstance(path, RemotePath):
+        literal = next(folder for folder in (path, *path.parents) if not glob.has_magic(str(folder)))
+        return literal.parent if literal.is_file() else literal
     return next(folder for folder in (path, *path.parents) if folder.is_dir())
+
+
+def _objects(path: RemotePath) -> list[Path]:
+    """One listing finds them, and then answers every question about them and their neighbours."""
+    if not glob.has_magic(str(path)):
+        if path.is_file():
+            return [path]
+        if not (files := path.walk_files()):
+            return [tokens] if beside(path, ".idx").is_file() and (tokens := beside(path, ".bin")).is_file() else []
+        return sorted(file for file in files if not any(part[0] == "." for part in file.parts[len(path.parts) :]))
+    root = root_of(path)
+    assert isinstance(root, RemotePath)
+    pattern = re.compile(glob_translate("/".join(path.parts[len(root.parts) :])))
+    named = {file: file.parts[len(root.parts) :] for file in root.walk_files()}
+    visible = ((file, parts) for file, parts in named.items() if not any(part[0] == "." for part in parts))
+    return sorted(
+        file for file, parts in visible if any(pattern.match("/".join(parts[: n + 1])) for n in range(len(parts)))
+    )
+
+
+def beside(path: Path, ending: str) -> Path:
+    """The file whose name is this one's with an ending added."""
+    return path.with_name(path.name + ending)
 
 
 def _matches(pattern: Path) -> list[Path]:

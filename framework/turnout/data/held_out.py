@@ -30,7 +30,7 @@ def check_tail(data: Data, recorded: dict[str, Any], seq_len: int, record: dict[
         recipe, **{key: recorded.get(key) for key in _CUT_AND_MASKS}, loss_on=recorded.get("loss_on", "assistant")
     )
     trained = open_data(as_trained, seq_len=seq_len, model_tokenizer=data.tokenizer, vocab_size=data.vocab_size)
-    if trained.fingerprint != record["train"] or trained.findings.changed(record, "data.train"):
+    if not trained.is_as_recorded(record, "train") or trained.findings.changed(record, "data.train"):
         names = ", ".join(span.stream.name for span in trained.train)
         raise recipe.error(
             "data.train",
@@ -41,7 +41,9 @@ def check_tail(data: Data, recorded: dict[str, Any], seq_len: int, record: dict[
 
 def check_unchanged(data: Data, record: dict[str, Any]) -> None:
     """For the `data.val` that the run itself names. A checkpoint of format 1 does not know its content."""
-    if record.get("val") not in (None, data.validation_fingerprint) or data.findings.changed(record, "data.val"):
+    if (record.get("val") is not None and not data.is_as_recorded(record, "val")) or data.findings.changed(
+        record, "data.val"
+    ):
         names = ", ".join(span.stream.name for span in data.validation)
         raise data.recipe.error(
             "data.val",

@@ -1,13 +1,17 @@
 """Find validation tokens that are also trained on, where whole files and ranges of them show it.
 
-A file is known by its tokens and not by its name, so a copy is found under any name and in any format.
+A file is known by its tokens and not by its name, so a copy is found under any name and in any format. One of
+several remote files is known by its URL.
 """
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from turnout.contracts.source import Part, TokenStream
+from turnout.data.cache import hash_of
 from turnout.data.span import Span, hash_ids
 
 _PROBE_TOKENS = 1024
@@ -31,7 +35,12 @@ def stretches(spans: Iterable[Span], lengths: Collection[int] | None = None) -> 
         for part in parts_of(span.stream):
             start, stop = max(span.start, part.start), min(span.stop, part.stop)
             if start < stop and (lengths is None or part.stop - part.start in lengths):
-                yield Stretch(part.name, content_key(span.stream, part), start - part.start, stop - part.start)
+                # A look into each of many remote files would cost more than a node's share of them.
+                by_name = span.stream.remote and part.stop - part.start < span.stream.length
+                key = hash_of(part.name) if by_name else content_key(span.stream, part)
+                yield Stretch(part.name, key, start - part.start, stop - part.start)
+                if span.stream.remote and not by_name:
+                    yield Stretch(part.name, hash_of(part.name), start - part.start, stop - part.start)
 
 
 def parts_of(stream: TokenStream) -> Sequence[Part]:
@@ -71,4 +80,4 @@ def content_key(stream: TokenStream, part: Part) -> str:
     length = part.stop - part.start
     size = min(length, _PROBE_TOKENS)
     starts = sorted({part.start, (part.start + part.stop - size) // 2, part.stop - size})
-    return f"{length}:{hash_ids(stream.read(start, start + size) for start in starts)}"
+    return f"{length}:{hash_ids(stream.windows(np.array(starts), size))}"

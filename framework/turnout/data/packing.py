@@ -107,8 +107,9 @@ class PackedSpan(Span):
 
     def fill(self, arrays: Arrays, rows: _Offsets, samples: _Offsets) -> None:
         starts, lengths, bounds = self.packing[:3]
-        for row, sample in zip(rows.tolist(), samples.tolist(), strict=True):
-            own = slice(bounds[sample], bounds[sample + 1])
+
+        def fill_row(number: int) -> None:
+            row, own = rows[number], slice(*bounds[samples[number] : samples[number] + 2])
             columns = [0, *lengths[own].cumsum().tolist()]
             for start, (first, stop) in zip(starts[own].tolist(), pairwise(columns), strict=True):
                 arrays["windows"][row, first:stop] = self._read(start, start + stop - first)
@@ -118,6 +119,8 @@ class PackedSpan(Span):
             # The padding is one more document.
             arrays["starts"][row] = np.repeat(columns, np.diff([*columns, self.seq_len]))
             arrays["positions"][row] -= arrays["starts"][row]
+
+        self.stream.each(fill_row, range(len(rows)))
 
     def notes(self) -> list[str]:
         packing, name = self.packing, self.stream.name

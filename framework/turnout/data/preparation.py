@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from turnout.base.errors import UserError
-from turnout.base.storage import local_path, reading
+from turnout.base.remote import RemotePath
+from turnout.base.storage import any_path, reading, staged
 from turnout.contracts.source import DataSource, Documents
 from turnout.contracts.tokenizer import Tokenizer
 from turnout.data.cache import content_hash, hash_of, lock
@@ -35,11 +37,11 @@ def prepare_folder(
     options: Mapping[str, Any],
 ) -> Manifest:
     """`options` are those of the sources, and `source` if one is named. Each applies to the inputs that use it."""
-    folder = local_path(out)
+    folder = any_path(out)
     if not paths:
         raise UserError("There is nothing to prepare. Name a file, a folder or a glob.")
     registry = Registry.installed()
-    sources = [_source(local_path(path), folder, options, registry) for path in paths]
+    sources = [_source(any_path(path), folder, options, registry) for path in paths]
     tokenizer = _one_tokenizer(sources, reference, start_token)
     inputs = _inputs(sources, tokenizer, options)
     if tokenizer is None and not all(documents.tokenized for documents in inputs):
@@ -64,7 +66,8 @@ def prepare_folder(
         hashing = ThreadPoolExecutor(1)
         try:
             hashed = hashing.map(lambda documents: documents.identity(), inputs)
-            return write_prepared(folder, inputs, tokenizer, lambda: identity_of(inputs, hashed, tokenizer))
+            with staged(folder, [MANIFEST]) if isinstance(folder, RemotePath) else nullcontext(folder) as target:
+                return write_prepared(target, inputs, tokenizer, lambda: identity_of(inputs, hashed, tokenizer))
         finally:
             hashing.shutdown(wait=False, cancel_futures=True)
 

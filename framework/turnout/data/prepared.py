@@ -1,11 +1,13 @@
 """The prepared folder: a corpus as tokens, with its document ends and its tokenizer."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
 
 from turnout.base.errors import UserError
@@ -66,6 +68,16 @@ class _PreparedTokens(TokenFile):
         self.name, self.digest, self._names = str(folder), manifest.sha256, names
         self._bounds = [0, *(stop for _, stop in manifest.parts)]
 
+        self._ends = TokenFile(folder / ENDS, "<i8", length=manifest.documents)
+
+    @cached_property
+    def document_ends(self) -> NDArray[np.int64]:  # type: ignore[override]
+        """In a bucket, these are fetched only for a run that needs them."""
+        ends = self._ends.read(0, self._ends.length)
+        if ends[-1] != self.length:
+            raise UserError(f"{self._ends.name} is damaged. Copy or prepare the folder again.")
+        return ends.astype(np.int64, copy=False)
+
     def parts(self) -> Sequence[Part]:
         parts = [Part(name, *span) for name, span in zip(self._names, pairwise(self._bounds), strict=True)]
         return parts or super().parts()
@@ -88,16 +100,14 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def open_prepared(folder: Path, names: Sequence[str] | None = None) -> TokenStream:
-    """A prepared folder's tokens, checked against their hash, with its tokenizer and document ends.
+    """A prepared folder's tokens, checked against their hash unless they are remote, with its tokenizer and document ends.
 
     `names` are those of the files that it was made from, where the caller knows them better than the folder does.
     """
     manifest = read_manifest(folder)
     stream = _PreparedTokens(folder, manifest, names or [f"{name} in {folder}" for name, _ in manifest.parts])
-    ends = TokenFile(folder / ENDS, "<i8", length=manifest.documents).read(0, manifest.documents)
-    if ends[-1] != manifest.tokens:
-        raise UserError(f"{folder / ENDS} is damaged. Copy or prepare the folder again.")
-    for name, expected in ((TOKENS, manifest.sha256), (ENDS, manifest.ends_sha256), (EDGES, manifest.edges_sha256)):
+    hashes = {TOKENS: manifest.sha256, ENDS: manifest.ends_sha256, EDGES: manifest.edges_sha256}
+    for name, expected in hashes.items() if not stream.remote and len(stream.document_ends) else ():
         if expected is not None and content_hash(folder / name).hex() != expected:
             raise UserError(
                 f"{folder / name} is damaged: its hash differs from the one in {MANIFEST}. "
@@ -110,6 +120,7 @@ def open_prepared(folder: Path, names: Sequence[str] | None = None) -> TokenStre
                 f"{folder / DEFINITION} is not the tokenizer that made these tokens. Prepare the folder again."
             )
     if manifest.edges_sha256 is not None:
-        stream.label_edges = np.fromfile(folder / EDGES, "<i8").astype(np.int64, copy=False)
-    stream.document_ends, stream.text_bytes = ends.astype(np.int64, copy=False), manifest.text_bytes
+        with reading(folder / EDGES):
+            stream.label_edges = np.frombuffer((folder / EDGES).read_bytes(), "<i8").astype(np.int64, copy=False)
+    stream.text_bytes = manifest.text_bytes
     return stream

@@ -16,6 +16,7 @@ from turnout.base.progress import progress
 from turnout.base.storage import signature
 from turnout.contracts.source import Ids, TokenStream
 from turnout.data.cache import cache_entry, hash_of
+from turnout.data.likeness import alike
 from turnout.data.overlap import Stretch, parts_of, stretches
 from turnout.data.span import Span, hash_ids
 from turnout.data.streams import release_pages
@@ -140,6 +141,8 @@ def records_differ(one: Mapping[str, Any], other: Mapping[str, Any], split: str)
     """Whether two checkpoints' records show other tokens for `train` or `val`. What one lacks shows nothing."""
     if not (one.get(split) and other.get(split)):
         return False
+    if one.get("versions") or other.get("versions"):
+        return not alike(one, other, split)
     ours, theirs = one.get("hashes", {}), other.get("hashes", {})
     shared = [name for name in ours.keys() & theirs.keys() if name.startswith(f"data.{split}")]
     pairs = (pair for name in shared for pair in zip(ours[name]["blocks"], theirs[name]["blocks"], strict=False))

@@ -27,6 +27,7 @@ class Survey:
     digest: str
     largest_id: int
     complete: bool
+    glanced: bool = False
 
 
 def survey(stream: TokenStream, bound: int, *, complete: bool) -> Survey:
@@ -41,6 +42,16 @@ def survey(stream: TokenStream, bound: int, *, complete: bool) -> Survey:
         digest.update(_narrowed(ids, high))
         largest = max(largest, high)
     return Survey(digest.hexdigest(), largest, complete)
+
+
+def glance(stream: TokenStream, bound: int) -> Survey:
+    """As `survey`, from the first, middle and last tokens alone. It is all that a large remote stream is asked for."""
+    size = min(stream.length, _PROBE_TOKENS)
+    starts = np.array([0, (stream.length - size) // 2, stream.length - size])
+    rows = stream.windows(starts, size)
+    return Survey(
+        f"{stream.length} {hash_ids(rows)}", check_ids(stream, rows, starts, bound), complete=False, glanced=True
+    )
 
 
 def hash_ids(pieces: Iterable[Ids]) -> str:

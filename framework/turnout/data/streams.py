@@ -2,33 +2,47 @@
 
 import mmap
 import os
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import DTypeLike, NDArray
 
 from turnout.base.errors import UserError
+from turnout.base.remote import RemotePath
 from turnout.base.storage import reading
 from turnout.contracts.source import Ids, Part, TokenStream
+from turnout.data.fetching import RemoteBytes
+from turnout.data.pieces import current_pieces, opening_with
 
 
 class MappedFile:
-    """A file that is mapped when it is read. Each map holds a descriptor, so only the latest used are kept."""
+    """A file that is mapped when it is read. Each map holds a descriptor, so only the latest used are kept.
+
+    A remote file's `bytes` can only be indexed, and each use of them is a request. `sample` goes through the cache.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         with reading(path):
             self._version = _version(path.stat())
+            self._remote = RemoteBytes(path, current_pieces()) if isinstance(path, RemotePath) else None
         self.size = self._version[0]
         if not self.size:
             raise UserError(f"{path} is empty. Remove it, or write it again.")
 
+    def sample(self, start: int, stop: int) -> NDArray[np.uint8]:
+        return self.bytes[start:stop] if self._remote is None else self._remote.sample(start, stop)
+
     @property
     def bytes(self) -> NDArray[np.uint8]:
+        if self._remote is not None:
+            return cast(NDArray[np.uint8], self._remote)
         mapped = _map(self)
         try:
             # A map outlives its file's name, so a file that is only moved or deleted is still read.
@@ -62,7 +76,7 @@ class TokenFile(TokenStream):
     """Ids of one dtype that fill a file from the byte `offset` on. `length` is how many a header promises."""
 
     def __init__(self, path: Path, dtype: DTypeLike, offset: int = 0, length: int | None = None) -> None:
-        self.name, self._file, self.dtype, self._offset = str(path), MappedFile(path), np.dtype(dtype), offset
+        self.name, self._file, self.dtype, self.header_bytes = str(path), MappedFile(path), np.dtype(dtype), offset
         self.files = [path]
         self.length, spare = divmod(self._file.size - offset, self.dtype.itemsize)
         if length is not None and (spare or self.length != length):
@@ -76,15 +90,40 @@ class TokenFile(TokenStream):
                 "It is cut short, or has another dtype."
             )
 
-    @property
-    def _ids(self) -> Ids:
-        return self._file.bytes[self._offset :].view(self.dtype)
-
     def read(self, start: int, stop: int) -> Ids:
-        return self._ids[start:stop]
+        width = self.dtype.itemsize
+        return self._file.sample(self.header_bytes + start * width, self.header_bytes + stop * width).view(self.dtype)
 
     def windows(self, starts: NDArray[np.int64], length: int) -> Ids:
-        return sliding_window_view(self._ids, length)[starts]
+        return (
+            super().windows(starts, length)
+            if self.remote
+            else sliding_window_view(self.read(0, self.length), length)[starts]
+        )
+
+
+class Deferred(TokenStream):
+    """A file that is not opened until it is read, so that a run on many does not wait for each one's header."""
+
+    def __init__(self, path: Path, length: int, opening: Callable[[], TokenStream]) -> None:
+        """`length` is what the file must have if it is laid out like those that were opened."""
+        self.name, self.files, self.length = str(path), [path], length
+        self._opening, self._pieces, self._lock = opening, current_pieces(), threading.Lock()
+        self._stream: TokenStream | None = None
+
+    def read(self, start: int, stop: int) -> Ids:
+        return (self._stream or self._open()).read(start, stop)
+
+    def _open(self) -> TokenStream:
+        with self._lock, opening_with(self._pieces), reading(self.files[0]):
+            stream = self._stream or self._opening()
+            if stream.length != self.length:
+                raise UserError(
+                    f"{self.name} is not laid out like the first of its files: it has {stream.length:,} tokens, where "
+                    f"its size meant {self.length:,}. Write the files alike, or list each kind as a source of its own."
+                )
+            self._stream = stream
+        return stream
 
 
 class Concatenation(TokenStream):

@@ -12,7 +12,7 @@ from typing import Any
 
 from turnout.base.errors import UserError
 from turnout.base.locks import exclusive
-from turnout.base.storage import reading, replace_text
+from turnout.base.storage import is_url, reading, replace_text
 from turnout.checkpoints.format import MANIFEST
 from turnout.checkpoints.store import METRICS, RECIPE, CheckpointStore
 from turnout.launch.reporter import Summary
@@ -31,15 +31,15 @@ _HARMLESS = re.compile(
 class RunFolder(CheckpointStore):
     @property
     def recipe(self) -> Path:
-        return self.path / RECIPE
+        return self.desk / RECIPE
 
     @property
     def metrics(self) -> Path:
-        return self.path / METRICS
+        return self.desk / METRICS
 
     @property
     def summary(self) -> Path:
-        return self.path / "summary.json"
+        return self.desk / "summary.json"
 
     @contextmanager
     def locked(self) -> Iterator[Callable[[], bool]]:
@@ -56,7 +56,7 @@ class RunFolder(CheckpointStore):
                     raise UserError(
                         f"run_dir: {self.path} is in use by another process. Stop it, or choose another."
                     ) from None
-            if not existed:
+            if not existed and not is_url(self.path):
                 stack.callback(self._remove_unless_begun)
             yield held
 
@@ -134,7 +134,7 @@ class RunFolder(CheckpointStore):
 
 
 def _is_empty_folder(path: Path) -> bool:
-    return path.is_dir() and os.access(path, os.R_OK) and not any(path.iterdir())
+    return not is_url(path) and path.is_dir() and os.access(path, os.R_OK) and not any(path.iterdir())
 
 
 def _lines_through(lines: Iterator[bytes], step: float) -> Iterator[tuple[bytes, dict[str, Any]]]:

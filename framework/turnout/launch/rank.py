@@ -15,7 +15,7 @@ from turnout.base.hardware import find_device, peak_memory
 from turnout.checkpoints.origin import with_base
 from turnout.checkpoints.saver import Saver
 from turnout.contracts.logger import RunInfo
-from turnout.launch.folder import RunFolder
+from turnout.launch.bucket import run_folder
 from turnout.launch.journal import Journal
 from turnout.launch.rendezvous import joined, world_from_environment
 from turnout.launch.reporter import Reporter, Speed, Summary
@@ -41,7 +41,7 @@ def run_rank(recipe: Recipe, reporter: Reporter, open_model: OpenModel) -> Summa
     started = time.perf_counter()
     world = world_from_environment()
     device = find_device(recipe.settings.device, world)
-    folder = RunFolder(recipe.settings.run_dir)
+    folder = run_folder(recipe.settings.run_dir)
     reporter = reporter if world.rank == 0 else Reporter()
     with joined(world, device, recipe.settings.train.timeout(world.size)), ExitStack() as stack:
         may_write = stack.enter_context(folder.locked()) if world.rank == 0 else lambda: False
@@ -74,7 +74,7 @@ def _train(
     plan, rank, folder = job.plan, job.plan.world.rank, start.folder
     run_id = start.state.run_id if start.state else on_first_rank(lambda: os.urandom(8).hex())
     saver = Saver(folder, rank, plan.data.tokenizer, plan.origin.carried if plan.origin else {}, may_write)
-    info = RunInfo(folder.path, run_id, plan.to_dict(), start.first_line) if rank == 0 else None
+    info = RunInfo(folder.desk, run_id, plan.to_dict(), start.first_line) if rank == 0 else None
     journal = Journal(info, plan.recipe.loggers, reporter)
     ledger = Ledger(job, run_id, start.state, start.line, start.recorded, saver, journal)
     callbacks = Callbacks(job, ledger, open_model, journal.note)

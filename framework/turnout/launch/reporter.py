@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from turnout.base.storage import any_path
+
 
 class Reporter:
     """Hears a launch's progress on rank 0. This one keeps it to itself."""
@@ -72,5 +74,5 @@ class Summary:
     def from_json(cls, text: str | bytes) -> Self:
         fields = json.loads(text)
         return cls(
-            **fields | {"run_dir": Path(fields["run_dir"]), "speed": fields["speed"] and Speed(**fields["speed"])}
+            **fields | {"run_dir": any_path(fields["run_dir"]), "speed": fields["speed"] and Speed(**fields["speed"])}
         )

@@ -9,6 +9,7 @@ from typing import Any, Self
 from turnout.base.collective import on_first_rank
 from turnout.base.errors import UserError
 from turnout.base.hardware import World
+from turnout.base.storage import any_path
 from turnout.checkpoints.finding import newest_whole
 from turnout.checkpoints.format import Checkpoint, State, checkpoint_name, list_checkpoints
 from turnout.checkpoints.origin import as_plain_model
@@ -37,10 +38,10 @@ def find_checkpoint(folder: RunFolder, world: World) -> tuple[Checkpoint | None,
 def open_origin(recipe: Recipe, saved: Checkpoint | None, world: World) -> Iterator[Pretrained | None]:
     """The run that `model.init_from` names, if any. The ranks verify it together, and it is not pruned meanwhile."""
     named = recipe.settings.model.init_from
-    if (own := resume.own_origin(recipe, saved)) is not None or named is None or not is_run(Path(named)):
+    if (own := resume.own_origin(recipe, saved)) is not None or named is None or not is_run(any_path(named)):
         yield own
         return
-    checkpoint = open_run(Path(named), world)
+    checkpoint = open_run(any_path(named), world)
     try:
         origin = as_plain_model(checkpoint, recipe.registry)
         if recipe.adapter is not None and world.rank == 0:

@@ -6,7 +6,7 @@ from datetime import date
 from itertools import takewhile
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_serializer, model_validator
+from pydantic import BeforeValidator, ByteSize, ConfigDict, Field, field_validator, model_serializer, model_validator
 
 from turnout.contracts.options import Auto, Options, PathOrName, RecipePath
 
@@ -19,7 +19,7 @@ class SourceSettings(Options):
     model_config = ConfigDict(extra="allow")
 
     path: RecipePath | None = None
-    """A file, a folder or a glob."""
+    """A file, a folder or a glob, on a disk or as a URL."""
     source: str | None = None
     """The plugin that reads it. By default, the one that knows the files."""
     weight: Annotated[float, Field(ge=1e-9, le=1e15)] | None = None
@@ -39,13 +39,6 @@ class SourceSettings(Options):
         if name is not None and not re.fullmatch(_NAME, name):
             raise ValueError("a name has up to 64 letters, digits, dots, hyphens and underscores")
         return name
-
-    @field_validator("path", mode="before")
-    @classmethod
-    def _local(cls, path: Any) -> Any:
-        if isinstance(path, str) and re.match(r"\w+://", path):
-            raise ValueError("only local files are read. Copy the data to this machine, or mount it")
-        return path
 
     @model_validator(mode="after")
     def _names_something(self) -> Self:
@@ -92,6 +85,8 @@ class DataSettings(Options):
     """Which tokens of a conversation have a loss."""
     shuffle: bool = True
     """Draw the samples in a new order each epoch."""
+    cache_limit: Annotated[ByteSize, Field(ge=2**22)] | Auto = "auto"
+    """What a machine may keep of streamed or unpacked shards, such as 50GB. `auto` is half of the disk's free room."""
     mask_documents: bool = False
     """Stop attention at the start of each token's document."""
     end_of_document: Annotated[int, Field(ge=0)] | None = None

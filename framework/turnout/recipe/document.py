@@ -13,6 +13,7 @@ from typing import Any
 import yaml
 
 from turnout.base.errors import UserError
+from turnout.base.redaction import redact
 from turnout.contracts.options import Text
 
 MAX_BYTES = 256 * 1024
@@ -89,7 +90,7 @@ def read_mapping(text: str) -> Node:
 
 def read_override(override: str) -> Node:
     """`a.b=value` as the mapping `{a: {b: value}}`."""
-    origin = Origin(f"override '{override[:80]}'", Path.cwd())
+    origin = Origin(f"override '{redact(override)[:80]}'", Path.cwd())
     path, equals, value = override.partition("=")
     keys, value = [key.strip() for key in path.split(".")], value.strip()
     if not equals or not all(keys):

@@ -45,7 +45,7 @@ class LiveRun(Run):
         plan = launch.job.plan
         self.step, self.outline, self.state = step, plan.outline, state
         self._launch, self._name, self._callback, self._hook = launch, name, callback, hook
-        self.folder = plan.recipe.settings.run_dir / name
+        self.folder = launch.ledger.desk / name
         self.figures: dict[str, float | None] = {}
         self.saving, self.for_good, self.over = False, False, False
         self.stop_reason: str | None = None

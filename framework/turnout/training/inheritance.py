@@ -50,7 +50,9 @@ def is_branch_from(state: State, named: Path, run_dir: Path) -> bool:
     if (parent := state.parent) is None:
         return False
     recorded = state.recipe["branch_from"]
-    if recorded == str(named) or os.path.relpath(recorded, state.recipe["run_dir"]) == os.path.relpath(named, run_dir):
+    if recorded == str(named) or os.path.relpath(recorded, state.recipe["run_dir"]) == os.path.relpath(
+        str(named), str(run_dir)
+    ):
         return True
     found = newest_state(named)
     same_step = found is not None and (found.step == parent.progress.step or not (named / MANIFEST).exists())

@@ -59,6 +59,7 @@ class Ledger:
     ) -> None:
         """`line` is the saved step's. It is `recorded` unless the launch that saved ended before completing it."""
         self.first, self.first_line = saved.step if saved else 0, line
+        self.desk = saver.store.desk
         self.callbacks = CallbackRecords(job.plan, saved)
         self.step_metrics: Collection[str] = ()
         """The names that the step itself gives."""

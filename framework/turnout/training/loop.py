@@ -32,7 +32,7 @@ def run_steps(job: Job, steps: range, ledger: Ledger, clock: Clock, callbacks: C
     with training_batches(
         plan.data,
         job.partitioner,
-        rank=plan.layout.data.rank,
+        ranks=plan.layout.data,
         steps=steps,
         seed=plan.recipe.settings.seed,
         dropout=plan.needs_dropout_keys,

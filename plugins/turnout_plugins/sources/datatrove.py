@@ -14,7 +14,7 @@ _METADATA = re.compile(rb".*?(?:\|(?P<width>[24]))?\r?\n(?P<tokens>\d+)")
 
 def open_datatrove(path: Path) -> TokenFile | None:
     """None if neither of the files that give the width of the ids is there."""
-    index, metadata = Path(f"{path}.index"), Path(f"{path}.metadata")
+    index, metadata = path.with_name(f"{path.name}.index"), path.with_name(f"{path.name}.metadata")
     stated = _METADATA.match(metadata.read_bytes()) if metadata.is_file() else None
     width = int(stated["width"] or 2) if stated else None
     if not index.is_file():
@@ -23,4 +23,4 @@ def open_datatrove(path: Path) -> TokenFile | None:
     if file.size % 8 or (length := int(file.bytes[-8:].view("<i8")[0])) <= 0:
         raise UserError(f"{index} is cut short or damaged. Copy or write it again.")
     width = width or (4 if path.stat().st_size == 4 * length else 2)
-    return IndexedFile(path, np.dtype(f"<u{width}"), length, index, lambda: file.bytes.view("<i8"))
+    return IndexedFile(path, np.dtype(f"<u{width}"), length, index, lambda: file.bytes[:].view("<i8"))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from turnout.api import Guess, TokenFile, Tokenizer, UserError, guess_by_signature
+from turnout.api import Guess, MappedFile, TokenFile, Tokenizer, UserError, guess_by_signature
 
 _SAMPLE_BYTES = 2**14
 _TEXT = re.compile(r"[^\x00-\x08\x0e-\x1f\ufffd]{48,}\ufffd?")
@@ -52,7 +52,8 @@ def _looks_wider(path: Path) -> bool:
     """Whether, at the file's start, middle and end, one half of every four bytes is far smaller than the other."""
     size = path.stat().st_size
     offsets = {0, size // 8 * 4, max(size - _SAMPLE_BYTES, 0) // 4 * 4}
-    words = np.concatenate([np.fromfile(path, "<i4", _SAMPLE_BYTES // 4, offset=offset) for offset in offsets])
+    content = MappedFile(path).bytes
+    words = np.concatenate([content[at : at + min(_SAMPLE_BYTES, size - at) // 4 * 4] for at in offsets]).view("<i4")
     # Padding is 0 or a small negative number, and says nothing.
     halves = words[(words > 0) | (words < -100)].view("<u2").reshape(-1, 2)
     if size % 4 or len(halves) < 8:

@@ -3,9 +3,10 @@
 import os
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from contextvars import copy_context
+from functools import cached_property, partial
 from pathlib import Path
-from typing import IO, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from turnout.api import (
     Choose,
     Claim,
     Concatenation,
+    Deferred,
     FileSource,
     RawData,
     RowDocuments,
@@ -21,15 +23,14 @@ from turnout.api import (
     TokenStream,
     UserError,
     cached_documents,
-    cached_file,
     content_hash,
     list_files,
     progress,
+    reading,
     release_pages,
 )
 from turnout_plugins.sources.mds_index import INDEX, Shard, read_shards
-from turnout_plugins.sources.mds_shard import Column, PlainShard, find_cells
-from turnout_plugins.sources.npy import open_npy
+from turnout_plugins.sources.mds_shard import Column, PackedShard, PlainShard, find_cells
 
 _UNPACKING_THREADS = min(os.cpu_count() or 1, 8)
 _USUAL_COLUMNS = ("tokens", "input_ids", "token_ids", "text")
@@ -62,12 +63,17 @@ class Mds(FileSource):
     def open(self, tokenizer: Tokenizer | None) -> TokenStream:
         if (raw := self.documents()) is not None:
             return cached_documents(str(self.path), raw, tokenizer)
-        parts, done = [], 0
+        if not self._shards:
+            return Concatenation(str(self.path), [])
+        model, (first, *others) = self._open_shard(self._shards[0]), self._shards
+        parts: list[TokenStream] = [model]
+        done, context = first.entry.raw_data.bytes, copy_context()
         with (
             progress("Opening shards", sum(shard.entry.raw_data.bytes for shard in self._shards)) as report,
             ThreadPoolExecutor(_UNPACKING_THREADS) as pool,
         ):
-            for shard, part in zip(self._shards, pool.map(self._open_shard, self._shards), strict=True):
+            opened = pool.map(lambda shard: context.copy().run(self._like, model, shard), others)
+            for shard, part in zip(others, opened, strict=True):
                 parts.append(part)
                 report(done := done + shard.entry.raw_data.bytes)
         stream = Concatenation(str(self.path), parts)
@@ -87,14 +93,21 @@ class Mds(FileSource):
         shards = {shard.path: shard for index in indexes for shard in read_shards(index)}
         return [shards[path] for path in self.of_split(list(shards))]
 
-    def _open_shard(self, shard: Shard) -> TokenStream:
+    def _like(self, model: PlainShard | PackedShard, shard: Shard) -> TokenStream:
+        """A shard that is costly to open waits until it is read, if its size shows that it has the first one's rows."""
+        entry, alike = shard.entry, self._column(shard) == self._column(self._shards[0])
+        length = model.uniform.tokens(entry.samples, entry.raw_data.bytes) if model.uniform and alike else None
+        if length is None or not (model.remote or shard.compressed):
+            return self._open_shard(shard)
+        with reading(shard.path):
+            shard.path.stat()  # One that is missing shows now.
+        return Deferred(shard.path, length, partial(self._open_shard, shard))
+
+    def _open_shard(self, shard: Shard) -> PlainShard | PackedShard:
         column = self._column(shard)
         if not shard.compressed:
             return PlainShard(shard.path, shard.entry.samples, column)
-        purpose = f"{column} {shard.entry.samples} {shard.entry.raw_data.bytes}"
-        stream = open_npy(cached_file(shard.path, purpose, lambda out: _unpack(shard, column, out)))
-        stream.name, stream.files = str(shard.path), [shard.path]
-        return stream
+        return PackedShard(shard.path, shard.entry.samples, column, shard.content)
 
     def _name(self, shard: Shard) -> str:
         if self.column and self.field:
@@ -149,11 +162,3 @@ class _TextShard(RowDocuments):
             column = [bytes(view[start:stop]) for start, stop in spans]
             yield Rows(self.path, range(1, count + 1)[some], {self._name: column}, lines=False)
         release_pages()
-
-
-def _unpack(shard: Shard, column: Column, out: IO[bytes]) -> None:
-    """Write a compressed shard's tokens as a .npy file, in the narrowest dtype that holds them."""
-    data = shard.content()
-    cells = find_cells(str(shard.path), data, shard.entry.samples, column)
-    ids = cells.read(data, 0, int(cells.bounds[-1])) if cells.bounds[-1] else data[:0]
-    np.save(out, ids if ids.min(initial=0) < 0 else ids.astype(np.min_scalar_type(ids.max(initial=0))))

@@ -60,7 +60,7 @@ class Shard:
     def content(self) -> Bytes:
         """All of the plain shard."""
         if not self.compressed:
-            return MappedFile(self.path).bytes
+            return MappedFile(self.path).bytes[:]
         with reading(self.path), self.path.open("rb") as file, decompressed(self.path, file) as content:
             return np.frombuffer(content.read(self.entry.raw_data.bytes + 1), np.uint8)
 

@@ -5,22 +5,25 @@ A row is the uint32 size of each of its variable-sized cells, and then its cells
 so no other column is ever decoded.
 """
 
+import hashlib
+import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from turnout.api import Ids, MappedFile, TokenStream, UserError, cached_file
+from turnout.api import Ids, MappedFile, TokenStream, UserError, cached_file, current_pieces, signature
 
 Bytes = NDArray[np.uint8]
 Sizes = NDArray[np.int64]
 
+_DESCRIPTION_BYTES = 128
 _ENCODING = re.compile(r"bytes|ndarray(?::(?P<dtype>u?int(?:8|16|32|64))(?P<shape>:[\d,]+)?)?")
 _DTYPE_CODES = {bits + signed: f"<{'ui'[signed]}{bits // 8}" for bits in (8, 16, 32, 64) for signed in (0, 1)}
 """The byte with which an `ndarray` cell gives its dtype, where the column does not."""
@@ -65,15 +68,38 @@ class Cells:
     """The number of tokens before each row, and after the last."""
     dtype: np.dtype[Any]
 
-    def read(self, data: Bytes, start: int, stop: int) -> Ids:
+    def read(self, fetch: Callable[[int, int], Bytes], start: int, stop: int) -> Ids:
+        """`fetch` gives a range of the shard's bytes, and is called once."""
         first, last = self.bounds.searchsorted((start, stop - 1), "right") - 1
         offsets, bounds = self.offsets[first : last + 1].tolist(), self.bounds[first : last + 2].tolist()
         width = self.dtype.itemsize
         cells = [
-            data[offset + max(start - low, 0) * width : offset + (min(stop, high) - low) * width]
+            (offset + max(start - low, 0) * width, offset + (min(stop, high) - low) * width)
             for offset, low, high in zip(offsets, bounds, bounds[1:], strict=False)
         ]
-        return np.concatenate(cells).view(self.dtype)
+        data = fetch(origin := cells[0][0], cells[-1][1])
+        return np.concatenate([data[low - origin : high - origin] for low, high in cells]).view(self.dtype)
+
+    def uniform(self, size: int) -> "Uniform | None":
+        """How a shard of `size` bytes is laid out, if it has several rows and they are all alike."""
+        strides, tokens = np.unique(np.diff(self.offsets)), np.unique(np.diff(self.bounds))
+        if len(strides) != 1 or len(tokens) != 1:
+            return None
+        row = 4 + int(strides[0])
+        return Uniform(size - row * len(self.offsets), row, int(tokens[0]))
+
+
+class Uniform(NamedTuple):
+    """A layout from which index.json tells the tokens of a shard that has not been read."""
+
+    fixed_bytes: int
+    row_bytes: int
+    """With its offset."""
+    row_tokens: int
+
+    def tokens(self, rows: int, size: int) -> int | None:
+        """None if a shard of so many rows and bytes has another layout."""
+        return rows * self.row_tokens if size == self.fixed_bytes + rows * self.row_bytes else None
 
 
 class PlainShard(TokenStream):
@@ -82,10 +108,42 @@ class PlainShard(TokenStream):
     def __init__(self, path: Path, rows: int, column: Column) -> None:
         self.name, self.file, self.rows, self.column = str(path), MappedFile(path), rows, column
         self.files = [path]
-        self.length = int(_cells_of(self).bounds[-1])
+        self.length, self.uniform = int((cells := _cells_of(self)).bounds[-1]), cells.uniform(self.file.size)
 
     def read(self, start: int, stop: int) -> Ids:
-        return _cells_of(self).read(self.file.bytes, start, stop)
+        return _cells_of(self).read(self.file.sample, start, stop)
+
+
+class PackedShard(TokenStream):
+    """A compressed shard. Its tokens are unpacked into the bounded cache when they are read, in the narrowest dtype."""
+
+    def __init__(self, path: Path, rows: int, column: Column, content: Callable[[], Bytes]) -> None:
+        self.name, self.files, self._pieces = str(path), [path], current_pieces()
+        self._rows, self._column, self._content, self._version = rows, column, content, signature(path)
+        self._key = hashlib.sha256(ascii([str(path.resolve()), self._version, rows, column]).encode()).hexdigest()
+        # This outlives the tokens in the cache, so that no launch has to unpack a shard only to count them.
+        described = cached_file(path, self._key, lambda out: out.write(self._bytes(0, _DESCRIPTION_BYTES)))
+        self.length, dtype, uniform = json.loads(described.read_bytes())
+        self._dtype, self.uniform = np.dtype(dtype), uniform and Uniform(*uniform)
+
+    def read(self, start: int, stop: int) -> Ids:
+        first, last = (_DESCRIPTION_BYTES + offset * self._dtype.itemsize for offset in (start, stop))
+        return np.frombuffer(self._bytes(first, last), self._dtype)
+
+    def _bytes(self, start: int, stop: int) -> bytes:
+        return self._pieces.read(self._key, start, stop, self._unpack)
+
+    def _unpack(self) -> bytes:
+        data = self._content()
+        if signature(self.files[0]) != self._version:
+            raise UserError(f"{self.name} changed while it was being read. Restore it, or start a new run.")
+        cells = find_cells(self.name, data, self._rows, self._column)
+        ids = (
+            cells.read(lambda start, stop: data[start:stop], 0, int(cells.bounds[-1])) if cells.bounds[-1] else data[:0]
+        )
+        ids = ids if ids.min(initial=0) < 0 else ids.astype(np.min_scalar_type(ids.max(initial=0)))
+        description = json.dumps([len(ids), ids.dtype.str, cells.uniform(len(data))]).encode()
+        return description.ljust(_DESCRIPTION_BYTES) + ids.tobytes()
 
 
 @lru_cache(maxsize=1024)

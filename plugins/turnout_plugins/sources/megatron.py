@@ -33,12 +33,12 @@ def open_megatron(path: Path, index: Path) -> IndexedFile:
     if not sequences or file.size < boundaries_at + 8 * boundaries:
         raise UserError(f"{index} is empty or cut short. Copy or write it again.")
     dtype = np.dtype(DTYPES[code])
-    (last_length,) = struct.unpack_from("<i", file.bytes.data, offsets_at - 4)
-    (last_offset,) = struct.unpack_from("<q", file.bytes.data, boundaries_at - 8)
+    (last_length,) = struct.unpack("<i", bytes(file.bytes[offsets_at - 4 : offsets_at]))
+    (last_offset,) = struct.unpack("<q", bytes(file.bytes[boundaries_at - 8 : boundaries_at]))
 
     def read_ends() -> Ends:
-        offsets = np.frombuffer(file.bytes, "<i8", sequences, offsets_at)
-        firsts = np.frombuffer(file.bytes, "<i8", boundaries, boundaries_at)
+        offsets = file.bytes[offsets_at:boundaries_at].view("<i8")
+        firsts = file.bytes[boundaries_at : boundaries_at + 8 * boundaries].view("<i8")
         return np.asarray(offsets[firsts[(firsts > 0) & (firsts < sequences)]] // dtype.itemsize)
 
     return IndexedFile(path, dtype, last_offset // dtype.itemsize + last_length, index, read_ends)

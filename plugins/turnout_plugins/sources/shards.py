@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import IO, Any, ClassVar, Literal
 
@@ -13,6 +13,7 @@ from turnout.api import (
     Auto,
     Claim,
     Concatenation,
+    Deferred,
     FileSource,
     MappedFile,
     TokenFile,
@@ -53,11 +54,22 @@ class Shards(FileSource):
         # A recipe that names this source, or a dtype, may give it files with any suffix.
         selection = self.select(lambda files: self._own(files) or files)
         with reading(self.path):
-            parts = [self.open_file(file, tokenizer) for file in selection.files]
+            first, *others = selection.files
+            parts = [model := self.open_file(first, tokenizer)]
+            parts += [self._like(model, file, partial(self.open_file, file, tokenizer)) for file in others]
         indexed = [part for part in parts if isinstance(part, IndexedFile)]
         stream = _IndexedFiles(str(self.path), indexed) if indexed == parts else Concatenation(str(self.path), parts)
         stream.notes = selection.notes
         return stream
+
+    @staticmethod
+    def _like(model: TokenStream, path: Path, opening: Callable[[], TokenStream]) -> TokenStream:
+        """A remote file is taken to have the first one's header and dtype, until it is read."""
+        if model.remote and type(model) is TokenFile and path.suffix == model.files[0].suffix:
+            length, spare = divmod(path.stat().st_size - model.header_bytes, model.dtype.itemsize)
+            if length > 0 and not spare:
+                return Deferred(path, length, opening)
+        return opening()
 
     def agree(self, path: Path, stated: np.dtype[Any]) -> None:
         """Refuse a `dtype` that is not the one that a file's header or index states."""

@@ -8,7 +8,8 @@ from pathlib import Path
 from turnout.base.errors import RunError, UserError
 from turnout.base.hub import CONFIG
 from turnout.base.locks import exclusive
-from turnout.base.storage import publish, sync
+from turnout.base.remote import RemotePath
+from turnout.base.storage import publish, staged, sync
 
 ADAPTER_CONFIG = "adapter_config.json"
 _UNFINISHED = ".unfinished-export-"
@@ -17,6 +18,11 @@ _UNFINISHED = ".unfinished-export-"
 @contextmanager
 def filling(folder: Path) -> Iterator[Path]:
     """A hidden folder whose files move into `folder` at the end. The config goes last: without it nothing loads."""
+    if isinstance(folder, RemotePath):
+        with staged(folder, (CONFIG, ADAPTER_CONFIG)) as draft:
+            draft.mkdir()
+            yield draft
+        return
     with ExitStack() as undo:
         try:
             draft = _claim(folder, undo)

@@ -10,6 +10,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from turnout.base.errors import UserError
+from turnout.base.storage import any_path
 from turnout.checkpoints.adaptation import Adaptation
 from turnout.checkpoints.huggingface.config import Described
 from turnout.checkpoints.huggingface.exporting import narrowed, read_tensor, write_json, write_tokenizer
@@ -110,8 +111,8 @@ def _pair(link: Link, updates: Updates) -> tuple[Tensor, Tensor, float] | None:
 
 def _base_keys(location: str) -> dict[str, str | None]:
     """Transformers cannot open a run, so the user names its export when loading."""
-    if Path(location).is_absolute():
-        return {"base_model_name_or_path": None if is_run(Path(location)) else location}
+    if any_path(location).is_absolute():
+        return {"base_model_name_or_path": None if is_run(any_path(location)) else location}
     name, _, revision = location.partition("@")
     return {"base_model_name_or_path": name, "revision": revision}
 

@@ -8,7 +8,7 @@ __lazy_modules__ = ["turnout.commands.compare.study"]
 from collections.abc import Sequence
 from pathlib import Path
 
-from turnout.base.storage import local_path
+from turnout.base.storage import any_path, local_path
 from turnout.commands.compare.comparison import Comparison
 from turnout.commands.compare.study import compare_folders, compare_variants
 
@@ -28,9 +28,9 @@ def compare(
     in the result's `failed`. Raises `UserError` for a mistake, before anything trains.
     """
     axes = [vary] if isinstance(vary, str) else vary
-    return compare_variants(str(recipe), overrides, axes, local_path(out), nproc, seeds, quiet=quiet)
+    return compare_variants(str(recipe), overrides, axes, any_path(out), nproc, seeds, quiet=quiet)
 
 
 def compare_runs(*runs: str | Path, out: str | Path, quiet: bool = False) -> Comparison:
     """Report on run folders, with the first as the baseline. They are only read."""
-    return compare_folders([local_path(run) for run in runs], local_path(out), quiet=quiet)
+    return compare_folders([any_path(run) for run in runs], any_path(out), quiet=quiet)

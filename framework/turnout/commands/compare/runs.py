@@ -12,6 +12,7 @@ import yaml
 from numpy.typing import NDArray
 
 from turnout.base.errors import UserError
+from turnout.base.storage import any_path
 from turnout.checkpoints.format import STATE, list_checkpoints
 from turnout.contracts.shape import ModelShape
 from turnout.launch.folder import RunFolder
@@ -84,7 +85,7 @@ class Run:
         """Those that are still where it found them, the parent first, each up to the step where its child left."""
         if step := self.parent["step"]:
             with suppress(UserError):
-                run = Run.read(Path(self.parent["path"]).parents[1])
+                run = Run.read(any_path(self.parent["path"]).parents[1])
                 if run.is_parent_of(self):
                     yield replace(run, loss=run.loss[:step], val_loss=run.val_loss[:step])
                     yield from run.ancestors()

@@ -73,9 +73,9 @@ def compare_folders(folders: Sequence[Path], out: Path, *, quiet: bool) -> Compa
         raise UserError("Give two or more different run folders, or a recipe and --vary KEY=A,B.")
     if len(paths) > MAX_VARIANTS:
         raise UserError(f"That is {len(paths):,} runs, and a report holds {MAX_VARIANTS}. Compare fewer at once.")
-    shared = os.path.commonpath([path.parent for path in paths])
+    shared = len(os.path.commonprefix([path.parent.parts for path in paths]))  # noqa: RUF071  # These are their parts.
     outcomes = [
-        (Result(str(path.relative_to(shared)), {}, "finished", None, [str(path)]), [Run.read(folder)])
+        (Result("/".join(path.parts[shared:]), {}, "finished", None, [str(path)]), [Run.read(folder)])
         for folder, path in zip(folders, paths, strict=True)
     ]
     with claimed(out):

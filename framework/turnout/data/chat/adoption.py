@@ -9,7 +9,7 @@ from typing import Any
 
 from turnout.base.errors import UserError
 from turnout.base.hub import Repository
-from turnout.base.storage import local_path
+from turnout.base.storage import any_path
 from turnout.contracts.tokenizer import Tokenizer
 from turnout.data.chat.template import ChatTemplate, Rejected
 from turnout.data.tokenizer import load_tokenizer
@@ -22,7 +22,7 @@ _TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2", ".txt")
 
 def with_chat_template(tokenizer: Tokenizer, reference: str) -> Tokenizer:
     """`reference` is a Jinja file, or any tokenizer that has a template. No id that the tokenizer has is changed."""
-    donor = None if (path := local_path(reference)).suffix in _TEMPLATE_SUFFIXES or _is_plain_file(path) else reference
+    donor = None if (path := any_path(reference)).suffix in _TEMPLATE_SUFFIXES or _is_plain_file(path) else reference
     if donor is None:
         settings, candidates = {"chat_template": _read_template(path)}, None
     else:

@@ -8,7 +8,7 @@ from typing import Any
 from turnout.base import hub
 from turnout.base.errors import UserError
 from turnout.base.hub import Repository
-from turnout.base.storage import local_path
+from turnout.base.storage import any_path
 from turnout.contracts.tokenizer import CONFIG, DEFINITION, LABEL, STARTS, Tokenizer
 from turnout.data.tokenizer.byte import ByteTokenizer
 from turnout.data.tokenizer.downgrade import NEWER_FORMAT, downgrade
@@ -26,7 +26,7 @@ def load_tokenizer(reference: str | Path) -> Tokenizer:
     """
     if isinstance(reference, str) and reference.lower() == ByteTokenizer.name:
         return ByteTokenizer()
-    path = local_path(reference)
+    path = any_path(reference)
     if path.exists():
         folder, file = (path.parent, path.name) if path.is_file() else (path, DEFINITION)
         return read_tokenizer(Repository(str(folder)), str(path.absolute()), file)
