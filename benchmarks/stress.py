@@ -66,7 +66,7 @@ def survive(folder, faults, seed, same_mesh=False):
     last, command = steps_logged(run) + 6, ["train", recipe, *(mesh.split() if same_mesh else ())]
     _run_to(last, command, log)
     _run_to(last, [*command, f"run_dir={folder / 'whole'}"], log)
-    return counts, _compare(run, folder / "whole", exact=same_mesh)
+    return counts, compare_curves(run, folder / "whole", exact=same_mesh)
 
 
 def _run_to(step, command, log):
@@ -114,7 +114,7 @@ def _in_session(session):
     return False
 
 
-def _compare(run, whole, *, exact):
+def compare_curves(run, whole, *, exact):
     got, expected = read_metrics(run), read_metrics(whole)
     assert [(line["step"], *line) for line in got] == [(line["step"], *line) for line in expected]
     errors = {}

@@ -64,7 +64,6 @@ def test_paths_that_hold_no_data_are_refused_without_waiting(tmp_path):
         ("train: ids.npy\n  val_fraction: 0.97", "has 3 tokens to train on, and one sample needs 5"),
         ("train: ids.npy\n  mask_documents: true", "nothing says where the documents"),
         ("train: [[ids.npy]]", "write a path"),
-        ("train: s3://bucket/ids.npy", "only local files are read"),
         ("shuffle: true", "name the data to train on"),
     ],
 )

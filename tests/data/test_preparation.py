@@ -135,13 +135,6 @@ def test_an_option_must_apply_to_some_input(tmp_path):
     assert bytes(all_tokens(tmp_path / "out")) == b"onetwo"
 
 
-def test_a_url_is_no_folder_to_write(tmp_path, corpus, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with pytest.raises(UserError, match="is a URL"):
-        prepare(corpus, "s3://bucket/tokens")
-    assert not Path("s3:").exists()
-
-
 @pytest.mark.parametrize("hashed_each_time", [0, 2**20])
 @pytest.mark.parametrize("name", ["tokens.raw", "document_ends.raw"])
 def test_one_changed_byte_is_found_even_with_the_files_time_set_back(

@@ -34,11 +34,10 @@ def test_side_files_and_a_log_do_not_make_a_folder_someone_elses(recipe):
     assert train(recipe).finished
 
 
-@pytest.mark.parametrize("key", ["run_dir", "model.init_from", "data.tokenizer", "plugins"])
-def test_a_url_is_never_taken_for_a_local_path(recipe, monkeypatch, key):
+def test_code_and_recipes_are_never_taken_from_a_url(recipe, monkeypatch):
     monkeypatch.chdir(recipe.parent)
-    with pytest.raises(UserError, match=rf"{key}: s3://bucket/x.py is a URL"):
-        train(recipe, f"{key}=s3://bucket/x.py")
+    with pytest.raises(UserError, match=r"plugins: s3://bucket/x\.py is a URL"):
+        train(recipe, "plugins=s3://bucket/x.py")
     with pytest.raises(UserError, match="is a URL"):
         train(Path("s3://bucket/recipe.yaml"))
     assert sorted(path.name for path in recipe.parent.iterdir()) == ["corpus.txt", "small.yaml"]

@@ -23,9 +23,8 @@ class ReadLock:
     """Keeps `unread` from passing for a file, until this object is released or gone. It needs no right to write."""
 
     def __init__(self, path: Path) -> None:
-        descriptor = os.open(
-            os.devnull if isinstance(path, RemotePath) else path, os.O_RDONLY
-        )  # A bucket has no locks.
+        # A bucket has no locks.
+        descriptor = os.open(os.devnull if isinstance(path, RemotePath) else path, os.O_RDONLY)
         self.release = weakref.finalize(self, os.close, descriptor)
         with suppress(OSError):  # A file system without flock can still be read.
             fcntl.flock(descriptor, fcntl.LOCK_SH)

@@ -7,6 +7,7 @@ import errno
 import io
 import os
 import re
+import threading
 import zlib
 from collections.abc import Callable, Generator, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -138,10 +139,10 @@ class RemotePath(PosixPath):
     def is_symlink(self) -> bool:
         return False
 
-    def mkdir(self, mode: int = 0, parents: bool = False, exist_ok: bool = False) -> None:
+    def mkdir(self, *_: Any, **__: Any) -> None:
         """There is nothing to make. A bucket is never created."""
 
-    def open(self, mode: str = "r", buffering: int = -1, encoding: Any = None, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+    def open(self, mode: str = "r", buffering: int = -1, encoding: Any = None, *_: Any, **__: Any) -> Any:
         """For reading. A read fails if the object has changed since it was listed or opened."""
         if mode not in ("r", "rb"):
             raise io.UnsupportedOperation(f"{self} can only be read, or written whole")
@@ -228,14 +229,16 @@ class RemoteFile:
     """One version of an object, any range of which any thread may read."""
 
     def __init__(self, path: RemotePath) -> None:
-        self.path, self.status = path, path.stat()
+        self.path, self.status, self._opening = path, path.stat(), threading.Lock()
 
     def read(self, start: int, stop: int) -> bytes:
         if start >= (stop := min(stop, self.status.st_size)):
             return b""
 
         def fetch(*_: object) -> bytes:
-            content: bytes = self._file.cache.fetcher(start, stop)
+            with self._opening:
+                file = self._file
+            content: bytes = file.cache.fetcher(start, stop)
             if len(content) != stop - start:
                 self._check(type(self.path)(self.path).stat())
                 raise EOFError("the transfer was cut short")

@@ -92,8 +92,9 @@ def _final(url: str, error: Exception) -> Exception | None:
         return StoreError(f"Access to {url} is denied ({error}). Check the credentials, and what they may do.")
     # HTTP's back end reports any failure to ask as a missing file, with that failure as its cause.
     if status == 404 or (isinstance(error, FileNotFoundError) and isinstance(cause, FileNotFoundError)):
-        reason = "its bucket does not exist" if "bucket does not exist" in str(error) else os.strerror(errno.ENOENT)
-        return FileNotFoundError(errno.ENOENT, reason, url)
+        if "bucket does not exist" in str(error):
+            return StoreError(f"{url} is not there: its bucket does not exist. Check the name and the endpoint.")
+        return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), url)
     refused = isinstance(status, int) and status >= 400 and status not in (409, *_WORTH_RETRYING)
     if refused or isinstance(error, ValueError | TypeError | NotImplementedError) or name == "ParamValidationError":
         return StoreError(f"The store refuses a request for {url} ({name}: {error}). Check the URL.")

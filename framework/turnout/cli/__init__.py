@@ -16,6 +16,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
+from turnout.base.redaction import redact
 from turnout.base.terminal import printable
 from turnout.cli.plugins import plugins as plugin_commands
 from turnout.launch.launcher import end_with_launcher, report_failure
@@ -48,9 +49,10 @@ def main() -> None:
     _occupy_standard_descriptors()
     end_with_launcher()
     warnings.formatwarning = _plain_warning
+    arguments, sys.argv = sys.argv[1:], list(map(redact, sys.argv))  # Loggers such as W&B record the command line.
     try:
         with _no_teardown_in_a_rank():
-            application()(prog_name="turnout")
+            application()(arguments, prog_name="turnout")
     except Exception as error:
         status = report_failure(error)
         if "RANK" in os.environ:

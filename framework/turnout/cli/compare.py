@@ -3,7 +3,6 @@
 __lazy_modules__ = ["turnout.launch.folder"]
 
 import signal
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -24,7 +23,7 @@ def compare(
             show_default=False,
         ),
     ],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the runs and the report go.", show_default=False)],
+    out: Annotated[str, typer.Option(metavar="DIR", help="Where the runs and the report go.", show_default=False)],
     vary: Annotated[
         list[str] | None,
         typer.Option(

@@ -1,7 +1,6 @@
 """`turnout prepare`."""
 
 import time
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -24,7 +23,7 @@ def prepare(
             show_default=False,
         ),
     ],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.", show_default=False)],
+    out: Annotated[str, typer.Option(metavar="DIR", help="The folder to write.", show_default=False)],
     tokenizer: Annotated[
         str,
         typer.Option(

@@ -9,7 +9,7 @@ from turnout.base.remote import RemotePath
 from turnout.data.cache import hash_of
 from turnout.data.pieces import PIECE_BYTES, Pieces
 
-_MOST_CACHED_READ = 4 * PIECE_BYTES
+_MOST_CACHED_READ = 8 * PIECE_BYTES
 """A longer read is a pass over the file, which one request serves better."""
 
 

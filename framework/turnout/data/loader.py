@@ -10,7 +10,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager, nullcontext
 from functools import lru_cache, partial
 from itertools import chain, islice, pairwise, takewhile
-from itertools import count as count_from
 from operator import itemgetter
 
 import numpy as np
@@ -23,7 +22,7 @@ from turnout.base.transfer import to_device
 from turnout.contracts.batch import IGNORE, Batch
 from turnout.contracts.partitioner import Partitioner
 from turnout.data.corpus import Data
-from turnout.data.pieces import PIECE_BYTES
+from turnout.data.foresight import pieces_pay
 from turnout.data.span import Arrays, Span
 from turnout.model.random import sample_keys
 
@@ -31,7 +30,6 @@ _TOKENS_PER_READ = 2**17
 _READS_AHEAD = 3
 _SAMPLES_ORDERED_AT_ONCE = 2048
 """A call to a partitioner costs about the same for one sample as for this many."""
-_SAMPLES_FORESEEN = 2**14
 _VALIDATION_BLOCK_TOKENS = 2**13
 """Runs whose `seq_len` differs by a power of two then score the same tokens, as long as it is no more than this."""
 
@@ -60,31 +58,12 @@ def training_batches(
         return {**arrays, "keys": sample_keys(seed, positions)} if dropout else arrays
 
     if any(span.stream.remote for span in data.train):
-        data.pieces.in_ranges = not _pieces_pay(data, partitioner, ranks, steps)
+        data.pieces.in_ranges = not pieces_pay(data, partitioner, ranks, steps)
     with (
         data.findings.gathering() if rank == 0 else nullcontext(),
         closing(_read_ahead(read, len(steps), rows, data.seq_len, device)) as batches,
     ):
         yield batches
-
-
-def _pieces_pay(data: Data, partitioner: Partitioner, ranks: World, steps: range) -> bool:
-    """Whether the pieces that this node's next samples lie in fit its cache, and would be read for the most part.
-
-    They are not if the run is short, or if other nodes take their samples from the same pieces.
-    """
-    rows, per_piece = len(partitioner.deal(1, 0)), max(1, PIECE_BYTES // (2 * data.seq_len))
-
-    def pieces_of(rank: int) -> NDArray[np.int64]:
-        positions = np.concatenate([partitioner.deal(step, rank) for step in steps[: _SAMPLES_FORESEEN // rows + 1]])
-        return np.unique(partitioner.order(positions) // per_piece)
-
-    first = ranks.rank - ranks.rank % ranks.ranks_per_node
-    own, to_read = pieces_of(first), len(steps) * rows * ranks.ranks_per_node
-    shared = ranks.nodes > 1 and np.isin(own, pieces_of((first + ranks.ranks_per_node) % ranks.size)).mean() > 0.5
-    # Ids may be twice as wide as is assumed here.
-    fits = 2 * PIECE_BYTES * (data.samples // per_piece if shared else len(own)) <= data.pieces.limit
-    return bool(fits and to_read >= (data.samples if shared else 0.7 * min(len(own) * per_piece, data.samples)))
 
 
 def validation_batches(
@@ -145,10 +124,9 @@ def _read_ahead(
         return (whole.map(itemgetter(slice(row, row + rows))) for row in range(0, len(whole), rows))
 
     together = max(1, _TOKENS_PER_READ // max(1, rows * seq_len))
-    # The first batch is read alone, so that it waits for nothing else.
-    edges = chain(
-        (2**n - 1 for n in range(together.bit_length())), count_from(2 ** together.bit_length() - 1, together)
-    )
+    # The first batch is read alone, so that it waits for nothing else, and the reads then double.
+    doubling = [2**n - 1 for n in range(together.bit_length())]
+    edges = chain(doubling, range(2 * doubling[-1] + 1, count + together, together), [count])
     groups = takewhile(len, (range(count)[first:stop] for first, stop in pairwise(edges)))
     reader = ThreadPoolExecutor(1, "turnout-loader")
     ahead: deque[tuple[range, Future[Arrays]]] = deque()

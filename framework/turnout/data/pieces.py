@@ -13,7 +13,7 @@ from turnout.base.errors import UserError
 from turnout.base.locations import cache_folder
 from turnout.base.locks import exclusive
 
-PIECE_BYTES = 2**20
+PIECE_BYTES = 2**18
 """Of a remote file. A compressed shard is one piece."""
 _KEPT_OF_FULL = 0.9
 """Making room takes a look at every piece, so it makes more than one needs."""

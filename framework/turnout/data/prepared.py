@@ -100,7 +100,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def open_prepared(folder: Path, names: Sequence[str] | None = None) -> TokenStream:
-    """A prepared folder's tokens, checked against their hash unless they are remote, with its tokenizer and document ends.
+    """A prepared folder's tokens, with its tokenizer and document ends. Local ones are checked against their hash.
 
     `names` are those of the files that it was made from, where the caller knows them better than the folder does.
     """

@@ -116,8 +116,8 @@ class BucketRun(RunFolder):
         total = 0
         with self._copying:
             for file in sorted(self.desk.rglob("*")):
-                if file.is_file() and not file.is_symlink() and not file.name.startswith(DRAFT):
-                    if self._copied.get(file) != (version := signature(file)):
-                        total += (self.path / file.relative_to(self.desk)).write_bytes(file.read_bytes())
-                        self._copied[file] = version
+                finished = file.is_file() and not file.is_symlink() and not file.name.startswith(DRAFT)
+                if finished and self._copied.get(file) != (version := signature(file)):
+                    total += (self.path / file.relative_to(self.desk)).write_bytes(file.read_bytes())
+                    self._copied[file] = version
         return total

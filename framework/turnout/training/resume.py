@@ -21,7 +21,7 @@ _NEW_RUN = (
     "the new one goes on from its checkpoint, and may change the data, the batch, the context and the schedule."
 )
 _PINNED_DATA = ("data.tokenizer", "data.shuffle")
-_BY_CONTENT = {"data.train", "data.tokenizer", "model.init_from"}
+_BY_CONTENT = {"data.tokenizer", "model.init_from"}
 _READ_OTHERWISE = (
     "If the files are unchanged, the version that began this run misread them: it took tables, indexes, headers and "
     "side files for data. To go on from its weights, name this run as model.init_from in a new one."
@@ -91,7 +91,11 @@ def own_origin(recipe: Recipe, saved: Checkpoint | None) -> Pretrained | None:
 
 
 def check_same_run(plan: Plan, state: State) -> None:
-    if different := _other_identity(plan, state):
+    different = _other_identity(plan, state)
+    different.pop("data.train", None)
+    if not plan.data.is_as_recorded(state.data | {"train": state.identity["data.train"]}, "train"):
+        different["data.train"] = f"its content differs{_OR_ITS_USE}"
+    if different:
         lines = [f"  {key}: {change}" for key, change in different.items()]
         heading = f"{plan.recipe.settings.run_dir} holds a run at step {state.step}, and this would be another run:"
         if "data.train" in different and "val" not in state.data:
@@ -130,9 +134,7 @@ def check_can_branch(plan: Plan, state: State) -> None:
 def _other_identity(plan: Plan, state: State) -> dict[str, str]:
     # The saved shape has the defaults of any fields that were added since.
     different = _differences(state.identity | _shape_keys(state.shape), identity(plan))
-    for key in _BY_CONTENT & different.keys():
-        different[key] = "its content differs" + (_OR_ITS_USE if key == "data.train" else "")
-    return different
+    return different | dict.fromkeys(_BY_CONTENT & different.keys(), "its content differs")
 
 
 def changes(plan: Plan, state: State) -> dict[str, str]:

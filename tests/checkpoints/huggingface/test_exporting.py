@@ -155,13 +155,6 @@ def test_a_second_export_into_the_same_folder_is_refused_and_harms_nothing(tmp_p
     assert_same_logits(run, tmp_path / "out")
 
 
-def test_a_url_is_not_taken_for_a_folder(tmp_path, run, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with pytest.raises(UserError, match="is a URL"):
-        turnout.export(run, "s3://bucket/model")
-    assert not list(tmp_path.iterdir())
-
-
 def test_a_full_disk_leaves_nothing(tmp_path, run):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))

@@ -101,5 +101,3 @@ def test_runs_that_name_the_same_paths_are_told_apart_by_their_content(tmp_path)
         "text and a had different training data",
         "held and a had different validation data",
     ]
-    with pytest.raises(UserError, match="is a URL"):
-        compare_runs(*runs, out="s3://bucket/report")

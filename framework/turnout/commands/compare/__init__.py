@@ -8,7 +8,7 @@ __lazy_modules__ = ["turnout.commands.compare.study"]
 from collections.abc import Sequence
 from pathlib import Path
 
-from turnout.base.storage import any_path, local_path
+from turnout.base.storage import any_path
 from turnout.commands.compare.comparison import Comparison
 from turnout.commands.compare.study import compare_folders, compare_variants
 

@@ -111,10 +111,8 @@ def _outcome(
 ) -> tuple[Result, list[Run]]:
     folders = [str(trial.folder) for trial in trials if trial.folder.exists()]
     if variant.name in errors:
-        return Result(
-            variant.name, variant.settings, "failed" if trials else "refused", errors[variant.name], folders
-        ), []
-    return Result(variant.name, variant.settings, "finished", None, folders), [runs[trial.folder] for trial in trials]
+        return Result(variant.name, variant.shown, "failed" if trials else "refused", errors[variant.name], folders), []
+    return Result(variant.name, variant.shown, "finished", None, folders), [runs[trial.folder] for trial in trials]
 
 
 def _report(comparison: Comparison, out: Path, *, quiet: bool) -> Comparison:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from turnout.base.errors import UserError
+from turnout.base.redaction import redact
 from turnout.launch.launcher import MAX_RANKS
 
 MAX_VARIANTS = 32
@@ -24,6 +25,11 @@ class Variant:
     nproc: int
     nodes: tuple[int, ...]
     """The node count of each launch. With several, each takes an equal part of the steps and the next resumes."""
+
+    @property
+    def shown(self) -> dict[str, str]:
+        """The settings, as a report may hold them."""
+        return {key: redact(value) for key, value in self.settings.items()}
 
     @property
     def overrides(self) -> list[str]:
@@ -55,7 +61,7 @@ def grid(vary: Sequence[str], nproc: int) -> list[Variant]:
     for values in product(*(axis.values for axis in axes)):
         chosen = list(zip(axes, values, strict=True))
         settings = {key: value for axis, value in chosen for key in axis.keys}
-        name = ", ".join(axis.label(value) for axis, value in chosen) or "as given"
+        name = ", ".join(axis.label(redact(value)) for axis, value in chosen) or "as given"
         ranks = _count("nproc", settings.get("nproc", str(nproc)))
         nodes = tuple(_count("nodes", part) for part in settings.get("nodes", "1").split(":"))
         if ranks * max(nodes) > MAX_RANKS:
