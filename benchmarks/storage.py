@@ -2,7 +2,8 @@
 
 python -m benchmarks.storage steps first mds kills [--port PORT] [--peer PYTHON]
 
-`--port` is that of an S3 server on loopback that takes any key, such as SeaweedFS. Without it moto's is started, which
+`--port` is that of an S3 server on loopback, such as SeaweedFS, with the tests' dummy keys. Without it moto's is
+started, which
 copies a whole object for each range and is fit only for `kills`. `--peer` is a Python that has mosaicml-streaming.
 """
 
@@ -30,13 +31,15 @@ from tests.support.store import Proxy, moto_server, store_environment
 from turnout.launch.folder import RunFolder
 
 DELAY, LENGTH, BATCH = 0.05, 2048, 32
+SMALL = ["model={n_layers: 6, n_heads: 6, d_model: 384, d_mlp: 1024, seq_len: 256}", "train.global_batch=16"]
 SHORT_LEASE = "tests.support.short_lease"
 PEER = """
 import sys, time
 from streaming import StreamingDataLoader, StreamingDataset
 began = time.perf_counter()
 data = StreamingDataset(remote=sys.argv[1], local=sys.argv[2], shuffle=True, batch_size=32, num_canonical_nodes=1)
-tokens = sum(batch["tokens"].numel() for batch in StreamingDataLoader(data, batch_size=32, num_workers=int(sys.argv[3])))
+batches = StreamingDataLoader(data, batch_size=32, num_workers=int(sys.argv[3]))
+tokens = sum(batch["tokens"].numel() for batch in batches)
 print(tokens / (time.perf_counter() - began))
 """
 
@@ -79,15 +82,15 @@ class Bench:
 
     def steps(self):
         local, remote = self.shards("steps", 10, 20_000_000)
-        for recipe, steps in [("small", 24), ("quickstart", 300)]:
+        for name, steps, shape in [("small", 12, SMALL), ("quickstart", 300, [])]:
             seconds = {local: 0.0, remote: 0.0}
             for data in (local, remote, remote, local):
                 settings = f"data={{train: '{data}', val: [], val_fraction: null, cache_limit: 40MB}}"
                 with self.cold(), tempfile.TemporaryDirectory() as run:
                     rest = f"train.steps={steps}", "model.vocab_size=256", "schedule.warmup_steps=1", f"run_dir={run}"
-                    turnout.train(recipe, settings, *rest, quiet=True)
+                    turnout.train("quickstart", settings, *shape, *rest, quiet=True)
                     seconds[data] += sum(line["step_seconds"] for line in RunFolder(Path(run)).read_metrics()[1:])
-            print(f"{recipe}, 400 MB of data and a cache of 40 MB: {seconds[local] / seconds[remote]:.1%} of local")
+            print(f"{name}, 400 MB of data and a cache of 40 MB: {seconds[local] / seconds[remote]:.1%} of local")
 
     def first(self):
         for count in (3, 300):
@@ -109,13 +112,13 @@ class Bench:
                 began = time.perf_counter()
                 data = opened(remote, f"train.global_batch={BATCH}", seq_len=LENGTH, vocab_size=50_000)
                 tokens = sum(batch.tokens.numel() for batch in batches_of(data, range(1, data.samples // BATCH + 1)))
-                rates = {"Turnout": tokens / (time.perf_counter() - began)}
+                print(f"An epoch of 524 MB of MDS, with {1e3 * delay:.0f} ms a request, in million tokens a second:")
+                print(f"    Turnout: {tokens / (time.perf_counter() - began) / 1e6:.1f}")
                 for workers in (0, 2) if self.peer else ():
                     with tempfile.TemporaryDirectory() as cache:
-                        output = subprocess.check_output([self.peer, "-c", PEER, remote, cache, str(workers)])
-                    rates[f"mosaicml-streaming with {workers} workers"] = float(output)
-            for name, rate in rates.items():
-                print(f"An epoch of 524 MB of MDS, {1e3 * delay:.0f} ms a request, {name}: {rate / 1e6:.1f}M tokens/s")
+                        ran = subprocess.run([self.peer, "-c", PEER, remote, cache, str(workers)], capture_output=True)
+                    rate = "it failed" if ran.returncode else f"{float(ran.stdout) / 1e6:.1f}"
+                    print(f"    mosaicml-streaming with {workers} workers: {rate}")
 
     def kills(self, count=50):
         settings = {"model": {"dropout": 0.1}, "optimizer": {"lr": 3e-4}, "checkpoint": {"every": 2, "keep": 1}}

@@ -3,6 +3,7 @@
 __lazy_modules__ = ["filelock"]
 
 import fcntl
+import math
 import os
 import time
 import weakref
@@ -53,7 +54,7 @@ def exclusive(path: Path, seconds: float) -> Iterator[Callable[[], bool]]:
         deadline = time.monotonic() + seconds
         while True:
             try:
-                supported = _flock(file.fileno())
+                supported = _flock(file.fileno(), wait=seconds == math.inf)
                 break
             except BlockingIOError:
                 if time.monotonic() > deadline:
@@ -67,10 +68,10 @@ def exclusive(path: Path, seconds: float) -> Iterator[Callable[[], bool]]:
         yield lambda: lease.compromise is None
 
 
-def _flock(descriptor: int) -> bool:
-    """Take an exclusive lock without waiting. False if the file system has none: each kind says so in its own way."""
+def _flock(descriptor: int, *, wait: bool = False) -> bool:
+    """Take an exclusive lock. False if the file system has none: each kind says so in its own way."""
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
     except BlockingIOError:
         raise
     except OSError:

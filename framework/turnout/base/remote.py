@@ -9,8 +9,7 @@ import os
 import re
 import threading
 import zlib
-from collections.abc import Callable, Generator, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Generator, Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -19,7 +18,7 @@ from typing import Any, NamedTuple, Self
 
 from turnout.base.errors import UserError
 from turnout.base.redaction import USER, redact
-from turnout.base.requests import CONCURRENCY, back_end, changed, request
+from turnout.base.requests import back_end, changed, concurrently, request
 
 _WEB = ("http", "https")
 _PINNING = ("s3", "gs", "gcs")
@@ -308,12 +307,6 @@ class _Reader(io.BufferedIOBase):
         return True
 
     seekable = readable
-
-
-def concurrently[Item, Result](function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    """For calls that mostly wait for a store."""
-    with ThreadPoolExecutor(CONCURRENCY, "turnout-store") as pool:
-        return list(pool.map(function, items))
 
 
 def _status(info: Mapping[str, Any]) -> Status:

@@ -6,7 +6,9 @@ import errno
 import os
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from typing import Any
 
 import fsspec
@@ -23,6 +25,11 @@ FIRST_SECONDS = 5
 _EXTRAS = {"s3": "s3", "gs": "gs", "gcs": "gs", "http": "https", "https": "https"}
 _WORTH_RETRYING = (408, 429, *range(500, 600))
 _answered: set[str] = set()
+_may_wait = ContextVar("may wait", default=True)
+
+
+class _WouldWait(BaseException):
+    """No handler of errors is meant to see it."""
 
 
 class StoreError(UserError):
@@ -47,6 +54,7 @@ def back_end(scheme: str, **options: Any) -> Any:
 
 def request[Result](url: str, call: Callable[[], Result]) -> Result:
     """Raises `FileNotFoundError`, `FileExistsError` or `StoreError`. The cause is dropped: it may quote a secret."""
+    refuse_to_wait()
     store, began, pause = "/".join(url.split("/")[:3]), time.monotonic(), 0.1
     while True:
         try:
@@ -67,6 +75,32 @@ def request[Result](url: str, call: Callable[[], Result]) -> Result:
         else:
             _answered.add(store)
             return result
+
+
+def concurrently[Item, Result](function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """For calls that mostly wait for a store."""
+    with ThreadPoolExecutor(CONCURRENCY, "turnout-store") as pool:
+        return list(pool.map(function, items))
+
+
+def from_cache_or_concurrently[Item](read: Callable[[Item], None], items: Iterable[Item]) -> None:
+    """Threads cost more than a read from the cache does, so only the calls that turn out to need a store get one."""
+    missed, token = [], _may_wait.set(False)
+    try:
+        for item in items:
+            try:
+                read(item)
+            except _WouldWait:
+                missed.append(item)
+    finally:
+        _may_wait.reset(token)
+    concurrently(read, missed)
+
+
+def refuse_to_wait() -> None:
+    """Comes before any wait. In the first pass of `from_cache_or_concurrently` it puts the call off."""
+    if not _may_wait.get():
+        raise _WouldWait
 
 
 def changed(url: str) -> StoreError:

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from turnout.base.errors import UserError
 from turnout.base.locations import cache_folder
-from turnout.base.remote import RemotePath, concurrently
+from turnout.base.remote import RemotePath
+from turnout.base.requests import concurrently
 
 DRAFT = ".draft-"
 """What the name of anything unfinished starts with."""

@@ -15,7 +15,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from turnout.base.errors import UserError
-from turnout.base.remote import RemotePath, concurrently
+from turnout.base.remote import RemotePath
+from turnout.base.requests import concurrently
 from turnout.base.storage import reading
 from turnout.contracts.weight import Weight
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from turnout.base.remote import RemotePath, concurrently
-from turnout.base.requests import CONCURRENCY
+from turnout.base.remote import RemotePath
+from turnout.base.requests import from_cache_or_concurrently
 from turnout.contracts.options import Options
 from turnout.contracts.tokenizer import Tokenizer
 
@@ -72,15 +72,11 @@ class TokenStream(ABC):
 
     def each(self, read: Callable[[int], None], items: range) -> None:
         """Call a function that reads this stream for each item, and many at once if it is remote."""
-
-        def share(own: range) -> None:
-            for item in own:
-                read(item)
-
         if self.remote:
-            concurrently(share, [items[first::CONCURRENCY] for first in range(min(CONCURRENCY, len(items)))])
+            from_cache_or_concurrently(read, items)
         else:
-            share(items)
+            for item in items:
+                read(item)
 
     def locate(self, offset: int) -> str:
         """Where a token is stored, for messages."""

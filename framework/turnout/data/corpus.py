@@ -150,7 +150,7 @@ def _open(recipe: Recipe, seq_len: int, of_model: Tokenizer | None, vocab_size: 
     with opening_with(pieces := Pieces(None if settings.cache_limit == "auto" else settings.cache_limit)):
         named = agreed_tokenizer(recipe, entries, of_model)
         streams = [entry.open(named) for entry in entries]
-    pieces.in_ranges = True  # Until the loader knows what it will read.
+    pieces.size = 0  # Until the loader knows what it will read.
     tokenizer = named or next((stream.tokenizer for stream in streams if stream.tokenizer), None)
     if tokenizer and not named and not listed and vocab_size not in (None, tokenizer.vocab_size):
         raise recipe.error("data.val", "the model has no tokenizer to read this text with. Set data.tokenizer.")

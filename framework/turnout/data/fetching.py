@@ -7,10 +7,7 @@ from numpy.typing import NDArray
 
 from turnout.base.remote import RemotePath
 from turnout.data.cache import hash_of
-from turnout.data.pieces import PIECE_BYTES, Pieces
-
-_MOST_CACHED_READ = 8 * PIECE_BYTES
-"""A longer read is a pass over the file, which one request serves better."""
+from turnout.data.pieces import LARGE_PIECE, Pieces
 
 
 class RemoteBytes:
@@ -18,7 +15,7 @@ class RemoteBytes:
 
     def __init__(self, path: RemotePath, pieces: Pieces) -> None:
         self._file, self._pieces = path.opened(), pieces
-        self._keys: dict[int, str] = {}
+        self._keys: dict[tuple[int, int], str] = {}
 
     def __len__(self) -> int:
         return int(self._file.status.st_size)
@@ -32,14 +29,14 @@ class RemoteBytes:
 
     def sample(self, start: int, stop: int) -> NDArray[np.uint8]:
         """As a slice, for bytes whose neighbours are likely to be read too."""
-        if self._pieces.in_ranges or stop - start > _MOST_CACHED_READ or start >= stop:
+        # A long read is a pass over the file, which one request serves better.
+        if not (size := self._pieces.size) or not 0 < stop - start <= LARGE_PIECE:
             return self[start:stop]
-        numbers = range(start // PIECE_BYTES, (stop - 1) // PIECE_BYTES + 1)
-        return np.frombuffer(b"".join([self._of_piece(number, start, stop) for number in numbers]), np.uint8)
+        firsts = range(start - start % size, stop, size)
+        return np.frombuffer(b"".join([self._of_piece(first, size, start, stop) for first in firsts]), np.uint8)
 
-    def _of_piece(self, number: int, start: int, stop: int) -> bytes:
-        first = number * PIECE_BYTES
-        if number not in self._keys:
-            self._keys[number] = hash_of(str(self._file.path), self._file.status, PIECE_BYTES, number)
-        inside = max(start - first, 0), min(stop - first, PIECE_BYTES)
-        return self._pieces.read(self._keys[number], *inside, lambda: self._file.read(first, first + PIECE_BYTES))
+    def _of_piece(self, first: int, size: int, start: int, stop: int) -> bytes:
+        if (key := self._keys.get((first, size))) is None:
+            key = self._keys[first, size] = hash_of(str(self._file.path), self._file.status, first, size)
+        inside = max(start - first, 0), min(stop - first, size)
+        return self._pieces.read(key, *inside, lambda: self._file.read(first, first + size))

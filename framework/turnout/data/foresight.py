@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from turnout.base.hardware import World
 from turnout.contracts.partitioner import Partitioner
 from turnout.data.corpus import Data
-from turnout.data.pieces import PIECE_BYTES
+from turnout.data.pieces import LARGE_PIECE, SMALL_PIECE
 
 _SAMPLES_FORESEEN = 2**14
 _FEW_PIECES = 256
@@ -15,15 +15,23 @@ _LEAST_USE = 0.7
 """Of the bytes that a node fetches, the share that it must go on to read."""
 
 
-def pieces_pay(data: Data, partitioner: Partitioner, ranks: World, steps: range) -> bool:
+def piece_size(data: Data, partitioner: Partitioner, ranks: World, steps: range) -> int:
+    """In bytes, or 0 if each sample is best fetched alone. Large pieces are for a node that will read and keep all."""
+    reads_all = len(steps) * data.recipe.settings.train.global_batch >= _LEAST_USE * data.samples
+    if ranks.nodes == 1 and reads_all and 4 * data.tokens <= data.pieces.limit:
+        return LARGE_PIECE
+    return SMALL_PIECE if _small_pieces_pay(data, partitioner, ranks, steps) else 0
+
+
+def _small_pieces_pay(data: Data, partitioner: Partitioner, ranks: World, steps: range) -> bool:
     """Whether the pieces that this node reads from at one time fit its cache, and would be read for the most part.
 
     They are not if the run is short, or if other nodes take their samples from the same pieces.
     """
-    rows, per_piece = len(partitioner.deal(1, 0)), max(1, PIECE_BYTES // (2 * data.seq_len))
+    rows, per_piece = len(partitioner.deal(1, 0)), max(1, SMALL_PIECE // (2 * data.seq_len))
 
     all_pieces = data.samples // per_piece + 1
-    room = data.pieces.limit // (2 * PIECE_BYTES)  # A piece holds half as many samples if the ids have 32 bits.
+    room = data.pieces.limit // (2 * SMALL_PIECE)  # A piece holds half as many samples if the ids have 32 bits.
     if all_pieces <= min(_FEW_PIECES, room) and len(steps) * rows > all_pieces:
         return True
 

@@ -22,7 +22,7 @@ from turnout.base.transfer import to_device
 from turnout.contracts.batch import IGNORE, Batch
 from turnout.contracts.partitioner import Partitioner
 from turnout.data.corpus import Data
-from turnout.data.foresight import pieces_pay
+from turnout.data.foresight import piece_size
 from turnout.data.span import Arrays, Span
 from turnout.model.random import sample_keys
 
@@ -52,13 +52,14 @@ def training_batches(
         positions = np.stack([partitioner.deal(step, rank) for step in steps[first : first + together]])
         return np.stack([positions, partitioner.order(positions.ravel()).reshape(positions.shape)], axis=1)
 
+    piece = piece_size(data, partitioner, ranks, steps) if any(span.stream.remote for span in data.train) else 0
+
     def read(numbers: range) -> Arrays:
+        data.pieces.size = piece if numbers.start else 0  # The first step waits for its own samples alone.
         positions, ids = np.hstack([schedule(number - number % together)[number % together] for number in numbers])
         arrays = read_samples(data, ids, positions)
         return {**arrays, "keys": sample_keys(seed, positions)} if dropout else arrays
 
-    if any(span.stream.remote for span in data.train):
-        data.pieces.in_ranges = not pieces_pay(data, partitioner, ranks, steps)
     with (
         data.findings.gathering() if rank == 0 else nullcontext(),
         closing(_read_ahead(read, len(steps), rows, data.seq_len, device)) as batches,

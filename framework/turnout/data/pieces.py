@@ -12,9 +12,10 @@ from typing import Any
 from turnout.base.errors import UserError
 from turnout.base.locations import cache_folder
 from turnout.base.locks import exclusive
+from turnout.base.requests import refuse_to_wait
 
-PIECE_BYTES = 2**18
-"""Of a remote file. A compressed shard is one piece."""
+SMALL_PIECE, LARGE_PIECE = 2**18, 2**21
+"""Bytes of a remote file. A compressed shard is one piece."""
 _KEPT_OF_FULL = 0.9
 """Making room takes a look at every piece, so it makes more than one needs."""
 _LOCK_DIGITS = 3
@@ -23,8 +24,8 @@ _LOCK_DIGITS = 3
 class Pieces:
     """The pieces that were read longest ago make room for new ones."""
 
-    in_ranges = False
-    """Whether samples of remote files are fetched alone and not kept, since their pieces would be wasted."""
+    size = SMALL_PIECE
+    """Of the pieces of remote files. With 0, samples are fetched alone and not kept."""
 
     def __init__(self, limit: int | None = None) -> None:
         self._given = limit
@@ -38,6 +39,7 @@ class Pieces:
         path = f"{self._folder}/{key}"
         if (found := _read(path, start, stop)) is not None:
             return found
+        refuse_to_wait()
         with self._lock(key[:_LOCK_DIGITS]):
             if (found := _read(path, start, stop)) is not None:
                 return found

@@ -16,7 +16,8 @@ from pathlib import Path
 
 from turnout.base.errors import UserError
 from turnout.base.locations import cache_folder
-from turnout.base.remote import RemotePath, concurrently
+from turnout.base.remote import RemotePath
+from turnout.base.requests import concurrently
 from turnout.base.storage import DRAFT, signature
 from turnout.checkpoints.format import MANIFEST, Manifest
 from turnout.data.cache import hash_of
