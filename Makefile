@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: run test lint wheel-check docs gpu-check
+.PHONY: run test pairs lint wheel-check docs gpu-check
 
 run: .venv/.installed
 	$(BIN)/turnout train quickstart
@@ -12,6 +12,10 @@ run: .venv/.installed
 test: .venv/.installed-dev
 	$(BIN)/python -m compileall -q framework plugins
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+# Recipes in which every pair of features occurs. Another SEED draws other recipes.
+pairs: .venv/.installed-dev
+	TURNOUT_TEST_PAIRS=$(or $(SEED),0) $(BIN)/python -m pytest --numprocesses 2 tests/pairs
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

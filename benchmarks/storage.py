@@ -28,6 +28,7 @@ from tests.support.data import batches_of, opened, write_llmc, write_mds
 from tests.support.forked import family, forked
 from tests.support.processes import wait_until
 from tests.support.store import Proxy, moto_server, store_environment
+from turnout.base.locations import cache_folder
 from turnout.launch.folder import RunFolder
 
 DELAY, LENGTH, BATCH = 0.05, 2048, 32
@@ -82,7 +83,7 @@ class Bench:
 
     def steps(self):
         local, remote = self.shards("steps", 10, 20_000_000)
-        for name, steps, shape in [("small", 12, SMALL), ("quickstart", 300, [])]:
+        for name, steps, shape in [("small", 12, SMALL), ("quickstart", 100, [])]:
             seconds = {local: 0.0, remote: 0.0}
             for data in (local, remote, remote, local):
                 settings = f"data={{train: '{data}', val: [], val_fraction: null, cache_limit: 40MB}}"
@@ -134,10 +135,9 @@ class Bench:
         for _ in range(count):
             mesh, before = chance.choice([other for other in MESHES if other != mesh]), saved()
             with tempfile.TemporaryDirectory() as machine:
+                Path(machine, "kernels").symlink_to(cache_folder("kernels"))  # They take seconds to build.
                 empty = {"TURNOUT_CACHE": machine, "TMPDIR": machine}
-                with forked(
-                    *command, *mesh.split(), "kernels=reference", log=log, env=empty, module=SHORT_LEASE
-                ) as process:
+                with forked(*command, *mesh.split(), log=log, env=empty, module=SHORT_LEASE) as process:
                     wait_until(lambda: time.sleep(0.05) or saved() > before or not process.is_alive())  # noqa: B023
                     time.sleep(chance.uniform(0, 0.3))
                     assert family(process), log.read_text()

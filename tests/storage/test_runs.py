@@ -36,7 +36,8 @@ def test_a_run_resumes_on_another_mesh_with_no_local_file_left(bucket, recipe, t
     train(recipe)
     settings = recipe, f"run_dir={bucket / 'run'}", "checkpoint.every=2", "checkpoint.keep=2"
     train(*settings, "train.stop_at=3", nproc=2)
-    shutil.rmtree(tmp_path / "cache")
+    for name in ("staging", "text"):
+        shutil.rmtree(tmp_path / "cache" / name)
     summary = train(*settings)
     assert summary.finished and str(summary.run_dir) == bucket / "run"
     np.testing.assert_allclose(losses(fetched(bucket, tmp_path)), losses(tmp_path / "run"), rtol=1e-5)

@@ -1,6 +1,7 @@
 """A real S3 server on loopback, and a proxy before it that adds delays and faults."""
 
 import http.client
+import os
 import socket
 import subprocess
 import sys
@@ -9,6 +10,8 @@ import time
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import fsspec
 
 from tests.support.processes import wait_until
 
@@ -123,3 +126,23 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+class Bucket:
+    def __init__(self, proxy):
+        self.name, self.proxy = f"bucket-{os.urandom(4).hex()}", proxy
+        self.files = fsspec.filesystem(
+            "s3", endpoint_url=f"http://127.0.0.1:{proxy.upstream}", use_listings_cache=False
+        )
+        self.files.mkdir(self.name)
+
+    def __truediv__(self, key):
+        return f"s3://{self.name}/{key}"
+
+    def put(self, path):
+        """Copy a file or a folder here, and return its URL."""
+        self.files.put(str(path), self / path.name, recursive=path.is_dir())
+        return self / path.name
+
+    def keys(self, under):
+        return sorted(key.removeprefix(f"{self.name}/{under}/") for key in self.files.find(self / under))

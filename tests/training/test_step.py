@@ -168,5 +168,5 @@ def test_metrics_have_a_line_for_each_step_and_validation_where_it_ran(recipe):
 
 def test_running_out_of_memory_fails_the_run_with_advice(recipe):
     greedy = "from turnout.api import Schedule\nclass Custom(Schedule):\n    def factor(self, *_): bytearray(2**60)"
-    with pytest.raises(RunError, match=r"Out of memory at 12 sample.*Lower train.micro_batch"):
+    with pytest.raises(RunError, match=r"Out of memory at 12 sample.*Set train.micro_batch=6,"):
         train(recipe, *with_schedule(recipe.parent, greedy))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from turnout.base.collective import from_all_ranks, on_first_rank
-from turnout.base.errors import Interrupted, RunError, is_out_of_memory
+from turnout.base.errors import Interrupted
 from turnout.base.hardware import find_device, peak_memory
 from turnout.checkpoints.origin import with_base
 from turnout.checkpoints.saver import Saver
@@ -24,6 +24,7 @@ from turnout.launch.start import Start, find_checkpoint, open_origin
 from turnout.launch.watch import Watch
 from turnout.recipe.recipe import Recipe
 from turnout.training import resume
+from turnout.training.advice import memory_advice
 from turnout.training.assembly import Job, assemble
 from turnout.training.branching import starting_point
 from turnout.training.callback_run import OpenModel
@@ -57,7 +58,7 @@ def run_rank(recipe: Recipe, reporter: Reporter, open_model: OpenModel) -> Summa
                 health = Health(**saved.state.health)
                 return _summary(plan, saved.state.parameters, start.line, health, None, start.final_stop)
             stack.enter_context(_determinism(plan))
-            with _memory_advice(plan):
+            with memory_advice(plan):
                 job = assemble(plan, saved)
         if saved is not None:
             saved.lock.release()  # It may be pruned now: by this launch, or by a parent that is still running.
@@ -84,7 +85,7 @@ def _train(
         closing(callbacks),
         StopRequest() as stop,
         Watch(plan, ledger, journal, stop) as watch,
-        _memory_advice(plan),
+        memory_advice(plan),
     ):
         run_steps(job, start.steps, ledger, Clock(plan.recipe.settings, rank, stop.is_set, setup), callbacks)
         ledger.close(step := ledger.latest["step"], failed=False, idle=True)
@@ -140,16 +141,3 @@ def _determinism(plan: Plan) -> Iterator[None]:
         yield
     finally:
         torch.use_deterministic_algorithms(False)
-
-
-@contextmanager
-def _memory_advice(plan: Plan) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if not (isinstance(error, torch.OutOfMemoryError) or is_out_of_memory(error)):
-            raise
-        raise RunError(
-            f"Out of memory at {plan.micro_batch} sample(s) a pass. Lower train.micro_batch, set "
-            f"train.activation_checkpointing=true, or use more ranks; the run stays the same.\n{error}"
-        ) from error

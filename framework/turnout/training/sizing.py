@@ -98,10 +98,14 @@ def _count(part: BlockCost, kind: _Kind, expert_shards: int = 1) -> int:
     return int(getattr(part, kind) * (1 - elsewhere / max(1, part.parameters)))
 
 
+def usable_memory(device: Device) -> int:
+    """The bytes to plan for, for the state and the activations."""
+    return int(device.memory * _USABLE[device.type]) - min(_LOSS_WORKSPACE, device.memory // 4)
+
+
 def fitting_samples(device: Device, state: int, sample: int) -> int:
     """At least one sample, and as many more as fit beside the state."""
-    room = int(device.memory * _USABLE[device.type]) - min(_LOSS_WORKSPACE, device.memory // 4)
-    room -= state
+    room = usable_memory(device) - state
     if device.type == "cpu":
         # A larger micro-batch saves a CPU only passes over the state, and so gains little where that is small.
         room = min(room, max(state, _CPU_ACTIVATIONS))
