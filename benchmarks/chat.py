@@ -221,10 +221,9 @@ def compare_loss(task, rows, held_out, arguments):
     for way in arguments.ways:
         for seed in range(17, 17 + arguments.seeds):
             task = replace(task, way=way, seed=seed)
-            results = (
-                with_turnout(task, *ours),
-                with_trl(task, "single", batch, lr_scheduler_type="cosine", warmup_steps=warmup),
-            )
+            results = [with_turnout(task, *ours)]
+            if arguments.modes:
+                results.append(with_trl(task, "single", batch, lr_scheduler_type="cosine", warmup_steps=warmup))
             cells = " | ".join(f"{result['val_loss']:.3f} | {result['steps']}" for result in results)
             print(f"| {way} | {seed} | {cells} |", flush=True)
 
@@ -244,7 +243,7 @@ def main():
     parser.add_argument("--layers", type=int, help="keep only the first of them; by default all, or 3 for `loss`")
     parser.add_argument("--steps", type=int, help="by default 3, or 32 for `loss`")
     parser.add_argument("--ways", nargs="+", choices=list(RATES), default=list(RATES))
-    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES, help="of TRL, for `speed`")
+    parser.add_argument("--modes", nargs="*", choices=MODES, default=MODES, help="of TRL; none leaves it out of `loss`")
     parser.add_argument("--seeds", type=int, default=1, help="for `loss`")
     parser.add_argument("--dtype", choices=("bf16", "fp32"), help="for both; by default, the hardware's fastest")
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE", help="overrides for Turnout")

@@ -14,7 +14,8 @@ from tests.support.data import prose, write_jsonl
 from turnout import UserError
 
 SEED = os.environ.get("TURNOUT_TEST_PAIRS")
-RECIPES = cover(int(SEED)) if SEED else cover(0)[3::14]
+FROZEN_STAGE = cover(0)[0] | {"tuning": "frozen", "mesh": "pp"}
+RECIPES = cover(int(SEED)) if SEED else [*cover(0)[3::16], FROZEN_STAGE]
 COMMON = "device=cpu", "model.seq_len=32", "data.val_fraction=0.05", "train={steps: 4, global_batch: 4}", "eval.every=2"
 
 
@@ -78,7 +79,7 @@ def test_a_recipe_gives_one_process_s_curve_and_a_model_or_is_refused(choices, f
     summary = turnout.train("base", *alone, f"run_dir={last}", quiet=True)
     for name in ("run", "branch") if bucket else ():
         if bucket.files.exists(bucket / name):
-            bucket.files.get_file(bucket / f"{name}/metrics.jsonl", str(tmp_path / name / "metrics.jsonl"))
+            bucket.files.get(bucket / f"{name}/metrics.jsonl", str(tmp_path / name / "metrics.jsonl"))
     lines = {
         line["step"]: line
         for name in ("run", "branch")
@@ -91,7 +92,7 @@ def test_a_recipe_gives_one_process_s_curve_and_a_model_or_is_refused(choices, f
     assert turnout.evaluate(last, *plugins).val_loss == pytest.approx(summary.val_loss, rel=2e-3)
     model = turnout.load_model(last, *plugins, "precision.dtype=fp32")
     logits = model.logits(IDS)
-    assert list(model.sample(IDS, max_tokens=1, temperature=0, ignore_eos=True)) == [logits[-1].argmax()]
+    assert list(model.sample(IDS, max_tokens=1, temperature=0)) == [logits[-1].argmax()]
     if reason := NOT_EXPORTED.get(choices["model"]):
         with pytest.raises(UserError, match=reason):
             turnout.export(last, tmp_path / "model", *plugins)

@@ -97,8 +97,8 @@ def assemble(plan: Plan, saved: Checkpoint | None = None) -> Job:
         initialize(weight, initial[weight.name], settings.seed)
 
     trainable = [weight for weight in model.weights if weight.trainable]
-    update = plan.optimizer.build(trainable, plan.precision)
-    optimizer = MixedOptimizer(update, plan.mixin.options.build(plan.precision), trainable, settings.train.clip)
+    update, mixin = plan.optimizer.build(trainable, plan.precision), plan.mixin.options.build(plan.precision)
+    optimizer = MixedOptimizer(update, mixin, trainable, settings.train.clip, plan.device.torch)
     terms, tallies = ReportedTerms(gpt.terms), Tallies(gpt, model.weights)
     if saved is not None:
         tallies.restore(saved.state.tallies)

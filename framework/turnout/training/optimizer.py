@@ -19,13 +19,15 @@ class MixedOptimizer:
     optimizer: Optimizer
     mixin: Mixin
     weights: Sequence[Weight]
+    """Those that learn. A pipeline stage that is frozen has none."""
     clip: float | None
+    device: str | torch.device = "cpu"
 
     def squared_norm(self, grads: Sequence[Tensor]) -> Tensor:
         """This rank's share of the squared norm of the whole, still scaled, gradient."""
         owned = [grad for weight, grad in zip(self.weights, grads, strict=True) if weight.owned and grad.numel()]
         if not owned:
-            return grads[0].new_zeros(())
+            return torch.zeros((), device=self.device)
         if owned[0].is_cuda:
             return torch.stack(internals.foreach_norm(owned)).square().sum()
         # On a CPU `dot` is threaded, and more exact than a norm. The many small vectors share one call.

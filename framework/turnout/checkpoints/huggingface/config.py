@@ -102,7 +102,8 @@ def export_config(
             "standard one's parameters and mathematics says so with `layout = STANDARD_LAYOUT`."
         )
     ending = "The model still works with eval, generate and model.init_from."
-    raise UserError("\n".join([f"Export knows no Transformers architecture with {subject}", *reasons, *broken, ending]))
+    heading = f"Export knows no Transformers architecture with {subject}"
+    raise UserError("\n".join([heading, *reasons, *block.options.remarks(), *broken, ending]))
 
 
 def write_config(
