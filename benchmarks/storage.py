@@ -123,6 +123,7 @@ class Bench:
 
     def kills(self, count=50):
         settings = {"model": {"dropout": 0.1}, "optimizer": {"lr": 3e-4}, "checkpoint": {"every": 2, "keep": 1}}
+        settings["eval"] = {"every": 3}
         recipe = write_recipe(self.folder, **settings, data={"val_fraction": 0.05}, train={"steps": 10**6})
         self.files.put(str(self.folder / "corpus.txt"), f"{self.url}/corpus.txt")
         run, log, chance, mesh = f"{self.url}/run", self.folder / "log", random.Random(0), None
@@ -144,6 +145,7 @@ class Bench:
         last = f"train.stop_at={saved() + 4}"
         with forked(*command, last, log=log, module=SHORT_LEASE) as process:
             process.join()
+        assert process.exitcode == 0, log.read_text()
         turnout.train(recipe, last, quiet=True)
         self.files.get(run, str(self.folder / "copy"), recursive=True)
         errors = compare_curves(self.folder / "copy", self.folder / "run", exact=False)

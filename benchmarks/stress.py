@@ -116,7 +116,9 @@ def _in_session(session):
 
 def compare_curves(run, whole, *, exact):
     got, expected = read_metrics(run), read_metrics(whole)
-    assert [(line["step"], *line) for line in got] == [(line["step"], *line) for line in expected]
+    assert len(got) == len(expected), f"there are {len(got)} lines, and {len(expected)} steps"
+    for line, same in zip(got, expected, strict=True):
+        assert (line["step"], *line) == (same["step"], *same), f"{line} stands in place of {same}"
     errors = {}
     for name, tolerance in TOLERANCES.items():
         ours, theirs = (np.array([line[name] for line in lines if name in line]) for lines in (got, expected))
