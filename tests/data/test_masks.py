@@ -51,4 +51,4 @@ def test_masks_that_would_find_no_boundary_are_an_error(tmp_path):
     book = write_jsonl(tmp_path / "book.jsonl", ["one long document"])
     with pytest.raises(UserError, match=r"book\.jsonl is one document"):
         opened(book, MASKED)
-    assert opened([marked, book], MASKED, model_tokenizer=tokenizer()).mask_documents
+    assert opened([marked, book], MASKED, model_tokenizer=tokenizer()).masked

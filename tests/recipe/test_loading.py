@@ -58,7 +58,7 @@ def test_paths_are_relative_to_the_file_that_gives_them_or_to_the_working_folder
 
 def test_a_new_component_keeps_the_inherited_options_that_it_has():
     recipe = load("precision: {name: custom, dtype: bf16, param_dtype: bf16}", "precision=PURE")
-    assert recipe.precision.to_dict() == {"name": "turnout/pure", "dtype": "bf16"}
+    assert recipe.precision.to_dict() == {"name": "turnout/pure", "dtype": "bf16", "matmul": None}
 
 
 @pytest.mark.parametrize(

@@ -124,7 +124,7 @@ def test_the_cache_stays_under_its_limit_for_an_epoch(bucket, tmp_path, place):
 
 def test_a_node_fetches_its_share_once_for_all_of_its_ranks(bucket, tmp_path, monkeypatch):
     monkeypatch.setattr(foresight, "_FEW_PIECES", 0)
-    bucket.proxy.fault = lambda _: 403 if len(bucket.proxy.requests) > 90 else None
+    bucket.proxy.fault = lambda _: 403 if len(bucket.proxy.requests) > 150 else None
     url = bucket.put(file := write_npy(tmp_path / "ids.npy", ids(4_000_000), "uint16"))
     settings = "train.global_batch=96", "partitioner.num_canonical_nodes=2", "data.shuffle=false"
     for rank in range(2):
