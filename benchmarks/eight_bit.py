@@ -3,8 +3,8 @@
     python benchmarks/eight_bit.py shakespeare.txt [--shape tiny] [--steps 1000] [--seeds 2] [--variants NAME...]
 
 All but `wide` are emulated, so their times mean nothing. The trials round each operand as int8 would, with a scale for
-each row of the result's two sides. The weight gradient's scales then depend on the micro-batch, which is one reason why
-that matmul is not in the product.
+each row of the result's two sides. The weight gradient's scales then depend on the micro-batch, which is why Turnout
+leaves that matmul in 16 bits.
 """
 
 import argparse
