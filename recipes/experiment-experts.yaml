@@ -1,5 +1,5 @@
 # A mixture of experts against the dense model of equal FLOPs, on more text than the run reads:
-#   turnout compare experiment-experts --vary block=optimized,moe --seeds 2 --out runs/experts
+#   turnout compare experiment-experts --vary block=optimized,moe --out runs/experts
 extends: shakespeare
 model: {n_layers: 3, n_heads: 3, d_model: 96, d_mlp: 256}
 data:
