@@ -4,7 +4,8 @@ import re
 
 USER = r"(?<=://)(?:[^\s/@]*|[^\s/:@]*:(?!\d+/)[^\s@]*)@"
 """A password may hold a slash, as AWS's secret keys do. Digits after the colon are a port."""
-_QUERY = r"(https?:/[^\s?'\"]*)\?[^\s'\"]*"
+_QUERY = r"(https?:/[^\s?'\"]*)\?(?:[^\s'\"]*[^\s'\").,:])?"
+"""Punctuation at its end belongs to the sentence."""
 
 
 def redact(text: str) -> str:
