@@ -87,6 +87,7 @@ def _no_teardown_in_a_rank() -> Iterator[None]:
 
 def _exit_now(status: int) -> NoReturn:
     """Exit with no teardown. That would have flushed standard output, and any file that a plugin left open."""
+    gc.unfreeze()
     for file in gc.get_objects():
         if type(file) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
             with suppress(OSError, ValueError):

@@ -9,6 +9,7 @@ import typer
 import turnout
 from turnout.base.errors import UserError
 from turnout.cli.arguments import JsonOption, NprocOption, OverridesArgument, RecipeArgument
+from turnout.cli.startup import import_torch
 from turnout.commands.check.wording import rows
 from turnout.launch.display import reporter_for_stdout
 
@@ -23,6 +24,7 @@ def check(
     as_json: JsonOption = False,
 ) -> None:
     """Validate a recipe and size its run, for a cluster that need not be here."""
+    import_torch()
     found = turnout.check(recipe, *(overrides or ()), nodes=nodes, nproc=nproc, gpu=gpu, memory=memory)
     if as_json:
         print(found.to_json())

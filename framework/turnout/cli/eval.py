@@ -12,6 +12,7 @@ import turnout
 from turnout.base.environment import meeting_place
 from turnout.base.terminal import printable
 from turnout.cli.arguments import JsonOption, NprocOption, OverridesArgument
+from turnout.cli.startup import import_torch
 from turnout.launch.process import tune_process
 
 ModelArgument = Annotated[
@@ -34,6 +35,7 @@ def eval(
 ) -> None:
     """Compute a model's exact loss, perplexity and bits per byte on data.val, or its scores on tasks."""
     tune_process()
+    import_torch()
     words, options = overrides or [], {"include_path": include_path, "num_fewshot": num_fewshot, "limit": limit}
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     if tasks:

@@ -7,6 +7,7 @@ import typer
 import turnout
 from turnout.base.storage import any_path
 from turnout.base.terminal import printable
+from turnout.cli.startup import import_torch
 
 
 def export(
@@ -31,6 +32,7 @@ def export(
     adapter: Annotated[bool, typer.Option("--adapter", help="Write only the adapter, for PEFT.")] = False,
 ) -> None:
     """Write a run as a Hugging Face model folder, with its tokenizer. An adapter is merged into the weights."""
+    import_torch()
     config = turnout.export(
         run, folder, *(overrides or ()), dtype=dtype, tokenizer=tokenizer, architecture=architecture, adapter=adapter
     )

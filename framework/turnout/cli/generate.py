@@ -19,6 +19,7 @@ from turnout.base.storage import local_path, reading
 from turnout.base.terminal import printable
 from turnout.cli.arguments import OverridesArgument
 from turnout.cli.eval import ModelArgument
+from turnout.cli.startup import import_torch
 from turnout.launch.process import tune_process
 from turnout.model.generation.sampling import MAX_ANSWER_TOKENS, MAX_TOKENS
 
@@ -53,6 +54,7 @@ def generate(
         raise UserError("Give --prompt or --prompts, not both.")
     listed = None if prompts is None else _read_prompts(local_path(prompts))
     tune_process()
+    import_torch()
     model = turnout.load_model(run, *(overrides or ()))
     options: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
     options |= {"ignore_eos": ignore_eos} | ({} if max_tokens is None else {"max_tokens": max_tokens})

@@ -21,6 +21,7 @@ from turnout.base.errors import UserError
 from turnout.base.hardware import World, find_device
 from turnout.base.terminal import printable
 from turnout.cli.arguments import JsonOption, NprocOption, OverridesArgument, RecipeArgument
+from turnout.cli.startup import import_torch
 from turnout.contracts.partitioner import INITIAL_NODES
 from turnout.contracts.tokenizer import Tokenizer
 from turnout.data.loader import read_samples
@@ -42,6 +43,7 @@ def samples(
     as_json: JsonOption = False,
 ) -> None:
     """Show which samples each data rank reads at a step."""
+    import_torch()
     # The device decides nothing about samples, so any will do.
     plan = plan_ahead(load_run_recipe(recipe, overrides or ()), World(nodes, nproc), find_device("cpu"))
     if step <= plan.before.step:

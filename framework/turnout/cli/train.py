@@ -7,6 +7,7 @@ import typer
 import turnout
 from turnout.base.errors import Interrupted
 from turnout.cli.arguments import NprocOption, OverridesArgument, RecipeArgument
+from turnout.cli.startup import import_torch
 
 
 def train(
@@ -18,6 +19,8 @@ def train(
 ) -> None:
     """Train a recipe, or resume what is in its run_dir."""
     turnout.tune_process()
+    if nproc == nodes == 1:
+        import_torch()
     try:
         turnout.train(recipe, *(overrides or ()), nproc=nproc, nodes=nodes, quiet=quiet)
     except Interrupted as interruption:

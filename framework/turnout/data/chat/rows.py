@@ -32,6 +32,9 @@ def conversation_fields(names: Sequence[str], named: str | None) -> list[str]:
 
 def holds_conversations(rows: Rows, named: str | None) -> bool:
     """Whether any of a file's first rows is one. A field that the user names counts if it holds messages."""
+    present = {name.lower() for name, cells in rows.columns.items() if any(cell is not ABSENT for cell in cells)}
+    if named is None and "text" not in present and any(present.issuperset(pair) for pair in _PAIRS):
+        return True  # Their cells may be empty, which the error then says.
     for row in _records(rows):
         if row is None:
             continue
