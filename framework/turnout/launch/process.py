@@ -6,12 +6,13 @@ By default glibc gives a step's memory back to the system, and the next step fau
 import ctypes
 import mmap
 import os
-import platform
 import resource
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+
+from turnout.base.heap import glibc
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _KEEP = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1}
@@ -23,7 +24,7 @@ _MOST_HUGE_HEAP = 2**35
 @cache
 def tune_process() -> None:
     """Make glibc keep freed memory, on huge pages, so that each step reuses the memory of the last."""
-    if libc := _glibc():
+    if libc := glibc():
         for setting in _KEEP.items():
             libc.mallopt(*setting)
         _use_huge_pages(libc)
@@ -37,15 +38,11 @@ def tuned_meanwhile() -> Iterator[None]:
     try:
         yield
     finally:
-        if not tuned_before and (libc := _glibc()):
+        if not tuned_before and (libc := glibc()):
             tune_process.cache_clear()
             for setting in _GIVE_BACK.items():
                 libc.mallopt(*setting)
             libc.malloc_trim(ctypes.c_size_t(0))
-
-
-def _glibc() -> ctypes.CDLL | None:
-    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def _use_huge_pages(libc: ctypes.CDLL) -> None:
@@ -57,7 +54,6 @@ def _use_huge_pages(libc: ctypes.CDLL) -> None:
     if overcommit.read_text().strip() == "2":  # Here, as under a limit, addresses count as memory.
         return
     size = min(os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2, _MOST_HUGE_HEAP)
-    libc.malloc.restype = ctypes.c_void_p
-    if block := libc.malloc(ctypes.c_size_t(size)):
+    if block := libc.malloc(size):
         libc.madvise(ctypes.c_void_p(block - block % mmap.PAGESIZE), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
         libc.free(ctypes.c_void_p(block))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from turnout.base import internals
+from turnout.base.heap import Heap
 from turnout.contracts.batch import Batch
 from turnout.contracts.mesh import Objective, ShardedModel
 from turnout.contracts.weight import Weight
@@ -21,7 +22,7 @@ class LocalModel(ShardedModel):
     """
 
     def __init__(self, model: GPT, device: torch.device) -> None:
-        self.model, self._device = model, device
+        self.model, self._device, self._heap = model, device, Heap()
         stacked = expert_parameters(model)
         self.weights = [
             Weight(
@@ -56,6 +57,9 @@ class LocalModel(ShardedModel):
             loss = self.model(batch, objective.grad)
             objective(loss).backward()
             total += loss.detach()
+            del loss  # It holds the graph's nodes, which lie among the activations too.
+            if self._device.type == "cpu":
+                self._heap.tidy()
             # Autograd itself adds each fp32 gradient to the last as it is made, so no second set is ever held.
             if number == len(batches) or self.model.precision.reduction != torch.float32:
                 self._collect(grads)

@@ -186,3 +186,10 @@ def test_the_work_on_a_long_conversation_is_in_proportion_to_it(tmp_path, folder
     rounds = [assistant("", tool_calls=[CALL]), {"role": "tool", "content": "noon"}] * 500
     documents(write_chats(tmp_path / "long.jsonl", [[user("when?"), *rounds]]), f"data.tokenizer={folder}")
     assert sum(rendered) < 5 * len(rounds)
+
+
+def test_a_column_that_is_there_and_empty_is_named(tmp_path):
+    save_chat_tokenizer(tmp_path / "tokenizer")
+    (tmp_path / "a.csv").write_text("instruction,output\nSay it,\n")
+    with pytest.raises(UserError, match=r"a\.csv:2: it has 'instruction', and its 'output' is missing or empty"):
+        prepare(tmp_path / "a.csv", tmp_path / "out", tokenizer=str(tmp_path / "tokenizer"))
