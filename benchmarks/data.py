@@ -100,6 +100,7 @@ def open_huge(folder, options):
     (whole,) = data.record()["hashes"].values()
     rate = len(whole["blocks"]) * BLOCK_TOKENS * 2 / (time.perf_counter() - start)
     print(f"open, hashing it whole in the background: {rate / 1e6:,.0f} MB/s")
+    batches.close()
 
 
 def load(folder, options):

@@ -101,7 +101,7 @@ def _open_data(opened: Opened, overrides: Sequence[str]) -> Data:
         _check_held_out(data, opened.state, overrides)
     # One of those plugins may have been the source that read the data in training.
     for note in filter(None, [unloaded_plugins(opened.state, overrides), *data.notes]):
-        warnings.warn(note, stacklevel=2)
+        warnings.warn(note.removeprefix("Warning: "), stacklevel=2)
     return data
 
 

@@ -120,7 +120,7 @@ def _inputs(sources: Sequence[DataSource], tokenizer: Tokenizer | None, options:
             found = {(whole, number): part for number, part in enumerate(stream_documents(stream, source))}
             notes = stream.notes
         for note in notes:
-            warnings.warn(note, stacklevel=4)
+            warnings.warn(note.removeprefix("Warning: "), stacklevel=4)
         inputs |= {key: documents for key, documents in found.items() if key not in inputs}
     used.update(option for documents in inputs.values() for option in documents.options)
     if unused := sorted(options.keys() - used):
