@@ -23,12 +23,12 @@ from turnout.api import (
 )
 from turnout.base.hardware import find_device
 from turnout_plugins.kernels import activation, quantized, rope
-from turnout_plugins.kernels.native import Native
+from turnout_plugins.kernels.native import NativePreview
 from turnout_plugins.kernels.support import Support
 
 BF16, FP32 = torch.bfloat16, torch.float32
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
-NATIVE, REFERENCE = Native(support=Support(gpu=True, dtypes=(BF16, FP32))), Kernels()
+NATIVE, REFERENCE = NativePreview(support=Support(gpu=True, dtypes=(BF16, FP32))), Kernels()
 
 
 @dataclass

@@ -45,9 +45,7 @@ def turnout_adapter() -> Iterable[Component]:
 @hookimpl
 def turnout_kernels() -> Iterable[Component]:
     yield _component("native", "Turnout's C++ and CUDA kernels", "kernels.native:Native")
-    yield _component(
-        "native_routing", "The same, with untried CUDA kernels for experts", "kernels.native:NativeRouting"
-    )
+    yield _component("native_preview", "The same, with untried CUDA kernels", "kernels.native:NativePreview")
     yield _component("reference", "Plain PyTorch", "kernels.reference:Reference", "torch")
     yield _component("xformers", "Attention by xformers", "kernels.xformers:Xformers")
 

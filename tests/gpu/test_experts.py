@@ -12,7 +12,7 @@ from turnout.base.hardware import find_device
 from turnout_plugins.blocks.moe import Moe
 from turnout_plugins.kernels import cuda
 
-KERNELS = ["native", "native_routing"]
+KERNELS = ["native", "native_preview"]
 
 
 @pytest.fixture(autouse=True)

@@ -15,6 +15,7 @@ from turnout.registry.kernels import resolve
 from turnout_plugins.blocks.optimized import Optimized
 from turnout_plugins.kernels import quantized
 from turnout_plugins.kernels.activation import KINDS
+from turnout_plugins.kernels.native import Native
 
 pytest.importorskip("cuda.bindings.nvrtc")
 from tests.support.kernels import rotation as angles_of
@@ -151,3 +152,11 @@ def test_a_gpu_that_cannot_be_used_gives_the_reference_and_the_reason():
     )
     with pytest.raises(UserError, match=r"block\.kernels: 'native' is not available"):
         resolve("block", Optimized(kernels="native"), device, precision)
+
+
+def test_qk_norm_is_fused_only_on_request():
+    qkv, norm = torch.zeros(1, 2, 1, 3, 64), NormWeights(torch.ones(64), None, 1e-5, True)
+    for kernels, fused in [(Native(support=CUDA.support), False), (CUDA, True)]:
+        with cuda_kernels_on(recorder := Recorder()):
+            kernels.normed_heads(qkv, norm, norm, None)
+        assert any("heads.cu" in program.source for program in recorder.programs) == fused

@@ -6,9 +6,6 @@ import torch
 
 from tests.support.cuda_cases import BF16, FP16, FP32, assert_close, random
 from tests.support.kernels import CUDA, REFERENCE
-from turnout_plugins.kernels.native import NativeRouting
-
-ROUTING = NativeRouting(support=CUDA.support)
 
 
 def assert_same(call, arguments, dtype):
@@ -17,7 +14,7 @@ def assert_same(call, arguments, dtype):
         out = call(kernels, *inputs)
         return out, *torch.autograd.grad(out, inputs, random(out.device, seed=1)(dtype, *out.shape).to(out.dtype))
 
-    assert_close(run(ROUTING, lambda x: x), run(REFERENCE, torch.Tensor.double), dtype)
+    assert_close(run(CUDA, lambda x: x), run(REFERENCE, torch.Tensor.double), dtype)
 
 
 def check_route(device, experts, active, scoring, renormalize, biased, tokens=70):
@@ -26,7 +23,7 @@ def check_route(device, experts, active, scoring, renormalize, biased, tokens=70
 
     def call(kernels, logits):
         chosen, *rest = kernels.route(logits, active, scoring, renormalize, bias)
-        assert chosen.equal(ROUTING.route(logits.float(), active, scoring, renormalize, bias).chosen)
+        assert chosen.equal(CUDA.route(logits.float(), active, scoring, renormalize, bias).chosen)
         return torch.cat([each.view(tokens, -1) for each in rest], dim=1)
 
     assert_same(call, [2 * draw(FP32, tokens, experts)], FP32)
@@ -41,7 +38,7 @@ def choices(device, tokens, experts, active):
 def check_group(device, experts, active, tokens=700):
     for count in (0, 1, tokens):
         chosen = choices(device, count, experts, active)
-        assert all(map(torch.equal, ROUTING.group(chosen, experts), REFERENCE.group(chosen, experts)))
+        assert all(map(torch.equal, CUDA.group(chosen, experts), REFERENCE.group(chosen, experts)))
 
 
 def check_rows(device, width, active, dtype, tokens=5):

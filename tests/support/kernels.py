@@ -5,13 +5,13 @@ from contextlib import contextmanager
 import torch
 
 from turnout.api import Head, Kernels, Rotation, rotary_angles
-from turnout_plugins.kernels.native import Native
+from turnout_plugins.kernels.native import Native, NativePreview
 from turnout_plugins.kernels.support import Support
 
 REFERENCE = Kernels()
 CPU = Native(support=Support(dtypes=(torch.float32, torch.bfloat16), tiled=(torch.float32, torch.bfloat16)))
 """With every matmul on our tile."""
-CUDA = Native(support=Support(gpu=True, dtypes=(torch.float32, torch.bfloat16, torch.float16)))
+CUDA = NativePreview(support=Support(gpu=True, dtypes=(torch.float32, torch.bfloat16, torch.float16)))
 
 
 class _Overriding(torch.library.Library):

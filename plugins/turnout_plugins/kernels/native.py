@@ -104,7 +104,7 @@ class Native(QuantizedKernels):
         return rotated
 
     def normed_heads(self, qkv: Tensor, query: NormWeights, key: NormWeights, rotation: Rotation | None) -> Heads:
-        if not (self.support.gpu and self._takes(qkv) and fuses_norms(query, key, rotation)):
+        if not (self.support.gpu and self.previews and self._takes(qkv) and fuses_norms(query, key, rotation)):
             return super().normed_heads(qkv, query, key, rotation)
         heads: Heads = SplitNormedHeads.apply(qkv.contiguous(), *_angles(rotation), query.gain, key.gain, key.eps)
         return heads
@@ -141,7 +141,7 @@ def _angles(rotation: Rotation | None) -> tuple[Tensor | None, Tensor | None, fl
     return (None, None, 1.0) if rotation is None else (rotation.positions.contiguous(), *rotation[1:])
 
 
-class NativeRouting(Native):
-    """`native`, with the CUDA kernels that route tokens to experts. They have not yet run on a GPU."""
+class NativePreview(Native):
+    """`native`, with the CUDA kernels for routing to experts and for QK-norm. They have not yet run on a GPU."""
 
-    routes_on_gpu = True
+    previews = True

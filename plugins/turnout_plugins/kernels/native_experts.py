@@ -21,14 +21,14 @@ class ExpertKernels(Kernels):
     """A part of `Native`."""
 
     support: SkipJsonSchema[Support] = Field(Support(), exclude=True)
-    routes_on_gpu: ClassVar[bool] = False
-    """The CUDA kernels of routing have not yet passed their tests on a GPU, so they run only on request."""
+    previews: ClassVar[bool] = False
+    """Whether to use the CUDA kernels that have not yet passed their tests on a GPU, such as those of routing."""
 
     @property
     def left_out(self) -> tuple[str, ...]:
         if not self.support.gpu:
             return ()
-        return ("grouped_linear",) if self.routes_on_gpu else _OPERATIONS
+        return ("grouped_linear",) if self.previews else _OPERATIONS
 
     def route(self, logits: Tensor, active: int, scoring: Scoring, renormalize: bool, bias: Tensor | None) -> Routing:
         if not self._moves(logits) or logits.dtype != torch.float32:
