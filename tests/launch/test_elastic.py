@@ -69,7 +69,9 @@ class Custom(Cosine):
 @contextmanager
 def torchrun(arguments, port, logs, *, is_host, share_store):
     """One node's agent, on loopback."""
-    meeting = f"is_host={int(is_host)},last_call_timeout=2,keep_alive_interval=1,keep_alive_max_attempt=5"
+    # With a shared store, an agent that misses the first rendezvous can never join, so the others wait longer for it.
+    last_call = 15 if share_store else 2
+    meeting = f"is_host={int(is_host)},last_call_timeout={last_call},keep_alive_interval=1,keep_alive_max_attempt=5"
     environment = {
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "OMP_NUM_THREADS": "1",
