@@ -1,9 +1,9 @@
 """One comparison from start to end: check every variant, train what is left, and report."""
 
-import os
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 
 from turnout.base.errors import RunError, UserError
@@ -73,7 +73,8 @@ def compare_folders(folders: Sequence[Path], out: Path, *, quiet: bool) -> Compa
         raise UserError("Give two or more different run folders, or a recipe and --vary KEY=A,B.")
     if len(paths) > MAX_VARIANTS:
         raise UserError(f"That is {len(paths):,} runs, and a report holds {MAX_VARIANTS}. Compare fewer at once.")
-    shared = len(os.path.commonprefix([path.parent.parts for path in paths]))  # noqa: RUF071  # These are their parts.
+    levels = zip(*(path.parent.parts for path in paths), strict=False)
+    shared = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
     outcomes = [
         (Result("/".join(path.parts[shared:]), {}, "finished", None, [str(path)]), [Run.read(folder)])
         for folder, path in zip(folders, paths, strict=True)

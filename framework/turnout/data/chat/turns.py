@@ -9,7 +9,6 @@ and runs through the first end-of-turn token after its own text.
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from os.path import commonprefix
 from typing import Any
 
 from turnout.contracts.conversation import Message
@@ -127,7 +126,7 @@ def _shared(expected: str, text: str, at: int) -> int:
     """How much of `expected` the text has from `at` on, in whole words and tags."""
     if text.startswith(expected, at):
         return len(expected)
-    length = len(commonprefix([expected, text[at : at + len(expected)]]))  # noqa: RUF071  # These are no paths.
+    length = next(n for n, character in enumerate(expected) if not text.startswith(character, at + n))
     return next(part.start() for part in _WORD_OR_TAG.finditer(expected, max(0, length - 64)) if part.end() > length)
 
 
